@@ -1,0 +1,34 @@
+"""Quantization-aware training for TensorFlow.
+
+The public names load on first use, so importing `qat` does not import TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from qat.config import Config, Rule
+from qat.errors import QatError
+
+if TYPE_CHECKING:
+    from qat.api import calibrate, export, load_model, plan, quantize_model
+
+__all__ = [
+    "Config",
+    "QatError",
+    "Rule",
+    "calibrate",
+    "export",
+    "load_model",
+    "plan",
+    "quantize_model",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(importlib.import_module("qat.api"), name)
+    raise AttributeError(f"module 'qat' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

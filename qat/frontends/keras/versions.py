@@ -1,0 +1,160 @@
+"""Where Keras 3 and tf-keras differ, and every use of their private attributes."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from qat.errors import QatError
+
+
+class Keras:
+    package: str
+
+    @property
+    def module(self) -> Any:
+        return importlib.import_module(self.package)
+
+    def children(self, layer: Any) -> list[Any]:
+        return list(layer._flatten_layers(include_self=False, recursive=False))
+
+    def walk(self, layer: Any) -> Iterator[Any]:
+        return iter(layer._flatten_layers())
+
+    def own_weights(self, layer: Any) -> list[Any]:
+        raise NotImplementedError
+
+    def variable(self, weight: Any) -> tf.Variable:
+        """The TensorFlow variable behind a Keras weight."""
+        raise NotImplementedError
+
+    def add_state(self, model: Any, name: str, shape: list[int], dtype: str) -> Any:
+        """Adds a zeroed, non-trainable weight to a model that is already built."""
+        raise NotImplementedError
+
+    def attach(self, model: Any, **weights: Any) -> None:
+        """Sets attributes, under whose names a tf.train.Checkpoint then finds the weights."""
+        for name, value in weights.items():
+            setattr(model, name, value)
+
+    def copy_own_weights(self, source: Any, target: Any) -> None:
+        for theirs, ours in zip(self.own_weights(source), self.own_weights(target), strict=True):
+            ours.assign(theirs)
+
+    def call_losses(self, layer: Any) -> list[tf.Tensor]:
+        """The layer's own list of the losses that its last call added."""
+        raise NotImplementedError
+
+    def inherited_training(self, model: Any) -> Any:
+        """The `training` of the call in progress, for a `call` without such a parameter."""
+        raise NotImplementedError
+
+    def input_structure(self, model: Any) -> Any:
+        """A nest of things with a shape and a dtype, or None if the model does not know."""
+        raise NotImplementedError
+
+    def forget_traces(self, model: Any) -> None:
+        model.train_function = model.test_function = model.predict_function = None
+
+    def training_of(self, model: Any, call: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        given = inspect.signature(call).bind_partial(*args, **kwargs).arguments
+        training = given.get("training", kwargs.get("training"))
+        if training is None:
+            training = self.inherited_training(model)
+        if tf.is_tensor(training):
+            training = tf.get_static_value(training)
+            if training is None:
+                raise QatError("a quantized model needs training=True or False, not a tensor")
+        return bool(training)
+
+
+class Keras3(Keras):
+    package = "keras"
+
+    def own_weights(self, layer: Any) -> list[Any]:
+        return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+    def variable(self, weight: Any) -> tf.Variable:
+        return weight._value
+
+    def add_state(self, model: Any, name: str, shape: list[int], dtype: str) -> Any:
+        locked, model._tracker.locked = model._tracker.locked, False
+        weight = model.add_weight(
+            shape,
+            "zeros",
+            dtype,
+            trainable=False,
+            autocast=False,
+            aggregation="only_first_replica",
+            name=name,
+        )
+        model._tracker.locked = locked
+        return weight
+
+    def copy_own_weights(self, source: Any, target: Any) -> None:
+        super().copy_own_weights(source, target)
+        for theirs, ours in zip(self.own_weights(source), self.own_weights(target), strict=True):
+            ours.trainable = theirs.trainable
+
+    def call_losses(self, layer: Any) -> list[tf.Tensor]:
+        return layer._losses
+
+    def inherited_training(self, model: Any) -> Any:
+        state = importlib.import_module("keras.src.backend.common.global_state")
+        context = state.get_global_attribute("current_call_ctx")
+        return context and context.get_value("training")
+
+    def input_structure(self, model: Any) -> Any:
+        functional = getattr(model, "_functional", None) or model
+        return getattr(functional, "_inputs_struct", None)
+
+
+class TfKeras(Keras):
+    package = "tf_keras"
+
+    def own_weights(self, layer: Any) -> list[Any]:
+        return [*layer._trainable_weights, *layer._non_trainable_weights]
+
+    def variable(self, weight: Any) -> tf.Variable:
+        return weight
+
+    def add_state(self, model: Any, name: str, shape: list[int], dtype: str) -> Any:
+        return model.add_weight(
+            name,
+            shape,
+            dtype,
+            "zeros",
+            trainable=False,
+            experimental_autocast=False,
+            aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
+        )
+
+    def call_losses(self, layer: Any) -> list[tf.Tensor]:
+        return layer._eager_losses
+
+    def inherited_training(self, model: Any) -> Any:
+        utils = importlib.import_module("tf_keras.src.engine.base_layer_utils")
+        return utils.call_context().training
+
+    def input_structure(self, model: Any) -> Any:
+        if getattr(model, "_is_graph_network", False):
+            return model._nested_inputs
+        return model._get_save_spec(dynamic_batch=True)
+
+
+VERSIONS = {version.package: version for version in (Keras3(), TfKeras())}
+
+
+def version_of(model: Any) -> Keras:
+    for package, version in VERSIONS.items():
+        if package in sys.modules and isinstance(model, version.module.Model):
+            backend = version.module.backend.backend()
+            if backend != "tensorflow":
+                raise QatError(
+                    f"qat needs Keras on TensorFlow, not on {backend}; set KERAS_BACKEND=tensorflow"
+                )
+            return version
+    raise QatError(f"expected a Keras model, not {type(model).__name__}")

@@ -1,0 +1,1 @@
+"""The quantized ops, in stock TensorFlow (`portable`) and in C++ for the CPU (`native`)."""

@@ -1,0 +1,43 @@
+// The ops without weights: rounding to a grid, reading back, and adding.
+#ifndef QAT_KERNELS_CC_ELEMENTWISE_H_
+#define QAT_KERNELS_CC_ELEMENTWISE_H_
+
+#include <vector>
+
+#include "simd.h"
+#include "workers.h"
+
+namespace qat {
+
+// The activation function, as bounds on real values.
+struct Bounds {
+  float low, high;
+};
+
+// Where an op writes its activation, and what its gradient will need.
+struct Output {
+  Activation activation;
+  Reals saved;
+  Bounds bounds;
+
+  // Runs the epilogue on one chunk of accumulators.
+  Extent Finish(Chunk chunk, const float* accumulators, const Epilogue& epilogue) const {
+    return Simd::Get().Finish(accumulators, chunk.size, epilogue, activation + chunk.begin,
+                              saved + chunk.begin);
+  }
+  float low_in_steps() const { return bounds.low / activation.grid.scale; }
+  float high_in_steps() const { return bounds.high / activation.grid.scale; }
+};
+
+Extent Union(const std::vector<Extent>& extents);
+
+Extent Quantize(const float* values, int64_t size, const Output&, const Workers&);
+Extent Add(Activation a, Activation b, int64_t size, const Output&, const Workers&);
+void Dequantize(Activation, int64_t size, float* values, const Workers&);
+
+// The gradient of Quantize and of Add: dy where the output was not clipped, otherwise 0.
+void PassGradient(Reals dy, Reals saved, int64_t size, Reals out, const Workers&);
+
+}  // namespace qat
+
+#endif  // QAT_KERNELS_CC_ELEMENTWISE_H_

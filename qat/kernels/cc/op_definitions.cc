@@ -1,0 +1,97 @@
+// The ops' signatures.
+//
+// An activation travels as four tensors: `codes` (empty while its grid is inactive), `values`
+// (empty while it is active), `grid`, and an always empty `carrier`, whose gradient is that of the
+// whole activation. So none of them but the grid has a static shape.
+#include "tensorflow/core/framework/common_shape_fns.h"
+#include "tensorflow/core/framework/op.h"
+
+using tensorflow::shape_inference::UnknownShape;
+
+#define QAT_GRADIENT_TYPE Attr("G: {float, bfloat16}")
+
+#define QAT_ACTIVATION_INPUT(name) \
+  Input(name "codes: uint8")       \
+      .Input(name "values: float") \
+      .Input(name "carrier: G")    \
+      .Input(name "grid: float")
+
+// `observed` is the lowest and highest real value before rounding, or NaN if any was not finite.
+#define QAT_ACTIVATION_OUTPUT                          \
+  Input("target_grid: float")                          \
+      .Attr("low: float")                              \
+      .Attr("high: float")                             \
+      .QAT_GRADIENT_TYPE.Output("output_codes: uint8") \
+      .Output("output_values: float")                  \
+      .Output("output_carrier: G")                     \
+      .Output("output_grid: float")                    \
+      .Output("observed: float")                       \
+      .Output("saved: G")
+
+// A kernel of rank 2 makes a dense layer. `paddings` is top, bottom, left, right, before SAME's.
+#define QAT_CONVOLUTION_ATTRS       \
+  Attr("depthwise: bool")           \
+      .Attr("strides: list(int)")   \
+      .Attr("dilations: list(int)") \
+      .Attr("same_padding: bool")   \
+      .Attr("paddings: list(int)")  \
+      .Attr("weight_bits: int")
+
+REGISTER_OP("QatQuantize").Input("values: float").QAT_ACTIVATION_OUTPUT.SetShapeFn(UnknownShape);
+
+REGISTER_OP("QatDequantize")
+    .QAT_ACTIVATION_INPUT("")
+    .QAT_GRADIENT_TYPE.Output("output: float")
+    .SetShapeFn(UnknownShape);
+
+REGISTER_OP("QatAdd")
+    .QAT_ACTIVATION_INPUT("a_")
+    .QAT_ACTIVATION_INPUT("b_")
+    .QAT_ACTIVATION_OUTPUT.SetShapeFn(UnknownShape);
+
+REGISTER_OP("QatPassGradient")
+    .Input("gradient: G")
+    .Input("saved: G")
+    .QAT_GRADIENT_TYPE.Attr("T: {float, bfloat16}")
+    .Output("input_gradient: T")
+    .SetShapeFn(UnknownShape);
+
+// `bias` may be empty, and so may all four of batch norm's vectors together. `convolved`, the value
+// before the bias, is empty without `expose_convolved`.
+REGISTER_OP("QatLayer")
+    .QAT_ACTIVATION_INPUT("")
+    .Input("kernel: float")
+    .Input("bias: float")
+    .Input("gamma: float")
+    .Input("beta: float")
+    .Input("moving_mean: float")
+    .Input("moving_variance: float")
+    .Input("batch_statistics: bool")
+    .QAT_CONVOLUTION_ATTRS.Attr("per_channel: bool")
+    .Attr("epsilon: float")
+    .Attr("unbiased_variance: bool")
+    .Attr("expose_convolved: bool")
+    .QAT_ACTIVATION_OUTPUT.Output("mean: float")
+    .Output("variance: float")
+    .Output("weight_codes: int8")
+    .Output("steps_and_gains: float")
+    .Output("convolved: float")
+    .SetShapeFn(UnknownShape);
+
+REGISTER_OP("QatLayerGradient")
+    .Input("codes: uint8")
+    .Input("values: float")
+    .Input("gradient: G")
+    .Input("grid: float")
+    .Input("kernel: float")
+    .Input("saved: G")
+    .Input("weight_codes: int8")
+    .Input("steps_and_gains: float")
+    .Input("batch_statistics: bool")
+    .Input("convolved_gradient: float")
+    .QAT_CONVOLUTION_ATTRS.QAT_GRADIENT_TYPE.Output("input_gradient: G")
+    .Output("kernel_gradient: float")
+    .Output("bias_gradient: float")
+    .Output("gamma_gradient: float")
+    .Output("beta_gradient: float")
+    .SetShapeFn(UnknownShape);

@@ -1,0 +1,37 @@
+"""Picks the backend for the graph that is being traced."""
+
+import functools
+import warnings
+
+import tensorflow as tf
+
+from qat import tf_private
+from qat.config import Config
+from qat.errors import QatError
+from qat.kernels import library
+from qat.kernels.interface import Backend
+from qat.kernels.native import Native
+from qat.kernels.portable import Portable
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"qat is using its slower, portable backend: {reason}", stacklevel=2)
+
+
+def choose_backend(config: Config, device: str = "") -> Backend:
+    """`device` is that of the ops being replaced; if empty, TensorFlow prefers a GPU."""
+    # A saved model must load without qat, and XLA cannot compile the native op.
+    if config.backend == "portable" or tf_private.is_saving() or tf_private.is_compiling():
+        return Portable()
+    if config.backend == "auto":
+        kind = tf.DeviceSpec.from_string(device).device_type
+        if kind != "CPU" and (kind or tf.config.get_visible_devices("GPU")):
+            return Portable()
+    loaded = library.load()
+    if not isinstance(loaded, str):
+        return Native(config.gradient_dtype)
+    if config.backend == "native":
+        raise QatError(f"backend is 'native', but {loaded}")
+    _warn_once(loaded)
+    return Portable()

@@ -1,0 +1,1 @@
+"""Writes a Plan as a .tflite file."""

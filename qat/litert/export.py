@@ -1,0 +1,27 @@
+"""Exports a quantized model."""
+
+import os
+
+import tensorflow as tf
+
+from qat.errors import QatError
+from qat.files import write_atomically
+from qat.frontends.program import Program
+from qat.litert.writer import Writer
+from qat.ranges import NO_RANGES, observed_rows
+
+
+def export(program: Program, path: str | os.PathLike[str], integer_io: bool) -> None:
+    wrapped, traced = program.wrapped()
+    plan, step = traced.plan, int(program.ranges.step)
+    table = program.ranges.read(plan.range_keys)
+    if not tf.reduce_all(observed_rows(table)):
+        raise QatError(f"the model has no ranges yet: {NO_RANGES}")
+    if step < plan.config.delay:
+        raise QatError(
+            f"the model is at step {step} of its delay of {plan.config.delay}, so it has only run "
+            "in float; train past the delay, or quantize with a shorter one"
+        )
+    names = [spec.name for spec in tf.nest.flatten(program.input_specs)]
+    inputs = dict(zip(names, wrapped.inputs, strict=False))  # Captured variables come last.
+    write_atomically(path, Writer(wrapped, traced, inputs, table).write(integer_io))

@@ -1,0 +1,72 @@
+"""The ranges of activations: their variables, and how observations move them.
+
+A range is one float32 variable, [low, high, batches, strikes]. `batches` counts the observations
+behind it. `strikes` is 1 or -1 if the last observation was set aside as far too wide or too narrow.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from qat.errors import QatError
+
+STATE_SIZE = 4
+TRAINING_RATE = 0.05
+OUTLIER_FACTOR = 8.0
+NO_RANGES = "train the model for a step, or call qat.calibrate(model, batches)"
+
+
+def updated(table: tf.Tensor, observed: tf.Tensor, least_rate: float) -> tf.Tensor:
+    """Moves each row of `table` toward the batch's [low, high] in that row of `observed`.
+
+    A range is the mean of its observations until their weight falls to `least_rate`, and a moving
+    average from then on. An observation of a wholly different size is set aside. If the next one
+    is like it, the range was wrong, and starts again from there. One NaN changes no row.
+    """
+    bounds, batches, strikes = table[:, :2], table[:, 2:3], table[:, 3:]
+    width, new_width = (x[:, 1:] - x[:, :1] for x in (bounds, observed))
+    wide = tf.cast(new_width > OUTLIER_FACTOR * width, tf.float32)
+    strike = wide - tf.cast(OUTLIER_FACTOR * new_width < width, tf.float32)
+    restart = (strike * strikes > 0) | (width <= 0)
+    set_aside = tf.not_equal(strike, 0) & ~restart
+    count = tf.where(restart, 1.0, batches + 1)
+    rate = tf.maximum(1 / count, least_rate)
+    moved = tf.concat([bounds * (1 - rate) + observed * rate, count, tf.zeros_like(count)], 1)
+    result = tf.where(set_aside, tf.concat([bounds, batches, strike], 1), moved)
+    return tf.where(tf.reduce_all(tf.math.is_finite(new_width)), result, table)
+
+
+def observed_rows(table: tf.Tensor) -> tf.Tensor:
+    return table[:, 2] > 0
+
+
+@dataclass(frozen=True, eq=False)
+class Ranges:
+    """A model's range variables by key, and its count of training steps."""
+
+    variables: Mapping[str, tf.Variable]
+    step: tf.Variable
+
+    def read(self, keys: Sequence[str]) -> tf.Tensor:
+        for key in keys:
+            if key not in self.variables:
+                raise QatError(
+                    f"this call of the model rounds a tensor ({key}) that was not there when the "
+                    "model was quantized. Quantize it with `inputs=` like the ones it is called on"
+                )
+        return tf.stack([self.variables[key] for key in keys])
+
+    def write(self, keys: Sequence[str], table: tf.Tensor) -> list[tf.Operation]:
+        rows = tf.unstack(table, len(keys))
+        return [
+            self.variables[key].assign(row, read_value=False)
+            for key, row in zip(keys, rows, strict=True)
+        ]
+
+    def commit(
+        self, keys: Sequence[str], table: tf.Tensor, observed: tf.Tensor
+    ) -> list[tf.Operation]:
+        """Ends a training step that began with the ranges in `table`."""
+        writes = self.write(keys, updated(table, observed, TRAINING_RATE))
+        return [*writes, self.step.assign_add(1, read_value=False)]

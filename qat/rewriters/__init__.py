@@ -1,0 +1,1 @@
+"""Graph in, Plan out; then the Plan lowered onto the quantized ops, in place."""

@@ -1,0 +1,103 @@
+"""A read-only view of the part of a graph that computes a network."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+VARIABLE_OPS = frozenset({"ReadVariableOp", "VariableV2", "Variable"})
+
+
+def reachable(
+    starts: Iterable[tf.Operation], neighbours: Callable[[tf.Operation], Iterable[tf.Operation]]
+) -> Iterator[tf.Operation]:
+    """Depth first, `starts` included. Deep models would overflow a recursive walk."""
+    stack, seen = list(starts)[::-1], set()
+    while stack:
+        op = stack.pop()
+        if op not in seen:
+            seen.add(op)
+            yield op
+            stack.extend(list(neighbours(op))[::-1])
+
+
+def producers(op: tf.Operation) -> list[tf.Operation]:
+    return [tensor.op for tensor in op.inputs]
+
+
+def readers(op: tf.Operation) -> list[tf.Operation]:
+    return [reader for output in op.outputs for reader in output.consumers()]
+
+
+def skip_identities(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def constant(tensor: tf.Tensor) -> np.ndarray | None:
+    value = tf.get_static_value(skip_identities(tensor))
+    return None if value is None else np.asarray(value)
+
+
+class Dataflow:
+    """The ops among `region` that `outputs` depend on, sorted into three kinds.
+
+    An activation depends on the values of `inputs`. A parameter depends on variables and constants
+    alone. The rest, such as shapes and random masks, is neither.
+    """
+
+    def __init__(
+        self,
+        region: Sequence[tf.Operation],
+        inputs: Sequence[tf.Tensor],
+        outputs: Sequence[tf.Tensor],
+    ) -> None:
+        inside = set(region)
+        live = set(
+            reachable(
+                (tensor.op for tensor in outputs), lambda op: producers(op) if op in inside else ()
+            )
+        )
+        self.ops = [op for op in region if op in live]
+        self.outputs = list(outputs)
+        self._output_names = {tensor.name for tensor in outputs}
+        self._activations = {tensor.name for tensor in inputs}
+        self._parameters = {op for op in live - inside if op.type == "Const"}
+        self._consumers: dict[str, list[tf.Operation]] = defaultdict(list)
+        for op in self.ops:
+            self._classify(op)
+
+    def _classify(self, op: tf.Operation) -> None:
+        if op.type in SHAPE_OPS:
+            return
+        for name in {tensor.name for tensor in op.inputs}:
+            self._consumers[name].append(op)
+        if any(map(self.is_activation, op.inputs)):
+            self._activations.update(tensor.name for tensor in op.outputs)
+        elif op.type == "Const" or op.type in VARIABLE_OPS:
+            self._parameters.add(op)
+        elif op.inputs and all(map(self.is_parameter, op.inputs)) and "Random" not in op.type:
+            self._parameters.add(op)
+
+    def is_activation(self, tensor: tf.Tensor) -> bool:
+        return tensor.name in self._activations
+
+    def is_parameter(self, tensor: tf.Tensor) -> bool:
+        return tensor.op in self._parameters and not self.is_activation(tensor)
+
+    def is_output(self, tensor: tf.Tensor) -> bool:
+        return tensor.name in self._output_names
+
+    def consumers(self, tensor: tf.Tensor) -> list[tf.Operation]:
+        """The network's ops that read the tensor's values. Losses and summaries do not count."""
+        return self._consumers.get(tensor.name, [])
+
+    def sole_consumer(self, tensor: tf.Tensor, *types: str) -> tf.Operation | None:
+        """The op of one of these types that is all the network does with the tensor."""
+        consumers = self.consumers(tensor)
+        if len(consumers) == 1 and consumers[0].type in types and not self.is_output(tensor):
+            return consumers[0]
+        return None

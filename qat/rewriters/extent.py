@@ -1,0 +1,63 @@
+"""Decides how far the integer part of a network reaches.
+
+Layers with a kernel are always quantized. Another op joins them if its output is on the way into
+one, or if it continues from one. Rounding elsewhere would lose precision and gain nothing.
+"""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from qat.rewriters.dataflow import Dataflow, producers, reachable
+from qat.rewriters.match import Match
+from qat.rewriters.table import KINDS, Scale
+
+
+def _kernel_ops(matches: Sequence[Match]) -> list[tf.Operation]:
+    return [match.ops[-1] for match in matches if KINDS[match.kind].weighted]
+
+
+def before_kernels(matches: Sequence[Match]) -> set[tf.Operation]:
+    """The ops that some layer with a kernel depends on."""
+    return set(reachable(_kernel_ops(matches), producers))
+
+
+def _wanted(candidates: Sequence[Match]) -> set[str]:
+    """The tensors that reach a kernel through quantizable ops alone."""
+    wanted: set[str] = set()
+    for match in reversed(candidates):
+        kind = KINDS[match.kind]
+        # The input of a softmax may hold a mask of huge negative numbers.
+        if kind.weighted or (match.output.name in wanted and kind.scale is not Scale.FIXED):
+            wanted.update(tensor.name for tensor in match.inputs)
+    return wanted
+
+
+def left_float(candidates: Sequence[Match], flow: Dataflow) -> dict[Match, str]:
+    """The candidates that are better left float, with the reason."""
+    wanted = _wanted(candidates)
+    features = set(
+        reachable(
+            _kernel_ops(candidates),
+            lambda op: [reader for output in op.outputs for reader in flow.consumers(output)],
+        )
+    )
+    fixed: dict[str, object] = {}  # The fixed grid, or None, of each tensor that is quantized.
+    reasons = {}
+    for match in candidates:
+        kind, names = KINDS[match.kind], [tensor.name for tensor in match.inputs]
+        continues = any(name in fixed for name in names) and all(
+            tensor.name in wanted or tensor.op in features for tensor in match.inputs
+        )
+        grids = {fixed.get(name) for name in names}
+        if not (continues or all(name in wanted for name in names)):
+            reasons[match] = "its input is float"
+        elif not (continues or kind.weighted or match.output.name in wanted):
+            reasons[match] = "its input and its consumers are float"
+        elif kind.scale is Scale.SHARED and len(grids) > 1:
+            reasons[match] = "its inputs cannot share a scale, as one of them has a fixed scale"
+        else:
+            fixed[match.output.name] = (
+                grids.pop() if kind.scale is Scale.SHARED else kind.fixed_grid
+            )
+    return reasons

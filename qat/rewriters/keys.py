@@ -1,0 +1,52 @@
+"""Names layers by their place in the model. These keys are the checkpoint format.
+
+Op names change with clones and with every rebuild, so they play no part. A layer with a kernel is
+anchored at `<the kernel's key>`, or `<the kernel's key>@<n>` where that kernel is used again. Any
+other op belongs to the last such layer before it. A key is the anchor and the last thing computed,
+numbered from its second time: `conv2d/kernel/relu`, `conv2d/kernel/add_1`. So a ReLU has the same
+key whether it is fused, or follows a dropout that only training has.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from qat.rewriters.dataflow import Dataflow
+from qat.rewriters.match import Match
+from qat.rewriters.table import KINDS
+
+START = "start"  # The anchor of ops that come before any kernel.
+
+
+def _numbered(name: str, separator: str, counts: Counter[str]) -> str:
+    counts[name] += 1
+    return name if counts[name] == 1 else f"{name}{separator}{counts[name] - 1}"
+
+
+def assign_keys(
+    matches: Sequence[Match], flow: Dataflow, weight_key: Callable[[tf.Tensor], str]
+) -> dict[Match, str]:
+    ending_at = {match.ops[-1]: match for match in matches}
+    anchors = [START]
+    anchor_of: dict[tf.Operation, int] = {}
+    counts: Counter[str] = Counter()
+    keys = {}
+    for op in flow.ops:
+        behind = (anchor_of.get(t.op, 0) for t in op.inputs if flow.is_activation(t))
+        anchor_of[op] = max(behind, default=0)
+        if (match := ending_at.get(op)) is None:
+            continue
+        stages = [match.kind, *match.fused]
+        if KINDS[match.kind].weighted:
+            anchor_of[op], stages[0] = len(anchors), "output"
+            anchors.append(_numbered(weight_key(match.detail.kernel), "@", counts))
+        for stage in stages:
+            keys[match] = _numbered(f"{anchors[anchor_of[op]]}/{stage}", "_", counts)
+    return keys
+
+
+def input_key(key: str, match: Match, index: int) -> str:
+    """The key for rounding a float tensor on its way into the layer `key`."""
+    stem = key.rpartition("/")[0] + "/" if KINDS[match.kind].weighted else key + "_"
+    return stem + (f"input_{index}" if index else "input")

@@ -1,0 +1,169 @@
+"""Rewrites a graph in place to follow its Plan.
+
+New ops are added and readers are pointed at them. What is left of the float layers then has no
+reader, and TensorFlow prunes it.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from qat.grid import INT8_OFFSET, Grid
+from qat.kernels.choice import choose_backend
+from qat.kernels.interface import Edge, Rounded
+from qat.rewriters.editing import redirect
+from qat.rewriters.moving_statistics import feed_updates
+from qat.rewriters.patterns.linear import Linear
+from qat.rewriters.phase import Phase
+from qat.rewriters.plan import Node, Plan
+from qat.rewriters.table import KINDS, Scale
+from qat.rewriters.values import Value
+
+
+class Lowering:
+    """Does the rewrite when constructed. `kept` are tensors that the caller will `resolve`."""
+
+    def __init__(self, plan: Plan, phase: Phase, kept: Sequence[tf.Tensor] = ()) -> None:
+        self._plan, self._phase = plan, phase
+        self._backend = choose_backend(plan.config, plan.nodes[0].match.ops[0].device)
+        self._kept = {tensor.name for tensor in kept}
+        self._values: dict[str, Value] = {}
+        self._replacements: dict[str, tf.Tensor] = {}
+        self._observed: dict[str, list[tf.Tensor]] = defaultdict(list)
+        planned = {op for node in plan.nodes for op in node.match.ops}
+        # Noted first, as ops that stay in place gain new readers.
+        outside = [
+            [op for op in n.match.output.consumers() if op not in planned] for n in plan.nodes
+        ]
+
+        with tf.name_scope("qat"):
+            for tensor, key in plan.entrances:
+                rounded = self._backend.quantize(tensor, self._grid(tensor))
+                self._values[tensor.name] = self._observe(key, tensor, rounded)
+            for node, readers in zip(plan.nodes, outside, strict=True):
+                output = node.match.output
+                value = self._values[output.name] = self._lower(node)
+                if readers or output.name in self._kept:
+                    self._replacements[output.name] = value.floats
+                    redirect(readers, output, value.floats)
+
+    def resolve(self, tensor: tf.Tensor) -> tf.Tensor:
+        """What stands for one of the `kept` tensors now."""
+        return self._replacements.get(tensor.name, tensor)
+
+    def observed(self) -> tf.Tensor:
+        """This run's [low, high] for each of the plan's range keys."""
+        return tf.stack([_union(self._observed[key]) for key in self._plan.range_keys])
+
+    def _grid(self, tensor: tf.Tensor) -> Grid:
+        return self._phase.grids[self._plan.quantizers[tensor.name]]
+
+    def _value(self, like: tf.Tensor, rounded: Rounded) -> Value:
+        return Value(self._backend, like.shape, rounded.edge.grid, rounded.edge)
+
+    def _observe(self, key: str, like: tf.Tensor, rounded: Rounded) -> Value:
+        self._observed[key].append(rounded.observed)
+        return self._value(like, rounded)
+
+    def _lower(self, node: Node) -> Value:
+        match, kind = node.match, KINDS[node.match.kind]
+        inputs = [self._values[tensor.name] for tensor in match.inputs]
+        target = self._grid(match.output)
+        if kind.weighted:
+            return self._observe(node.key, match.output, self._layer(node, inputs[0], target))
+        if match.kind == "add":
+            total = self._backend.add(*self._broadcast(*inputs), target, match.bounds)
+            return self._observe(node.key, match.output, total)
+
+        # The other ops stay as they are, between a dequantize and a rounding.
+        for tensor, value in zip(match.inputs, inputs, strict=True):
+            redirect(match.ops, tensor, value.floats)
+        if kind.scale is Scale.SHARED:
+            return self._on_shared_grid(node, inputs, target)
+        if kind.scale is Scale.OWN:
+            return self._observe(
+                node.key, match.output, self._backend.quantize(match.output, target)
+            )
+        if node.final and self._phase.training:
+            # Rounding probabilities to 1/256 would wipe out most of a loss's gradient.
+            return Value(self._backend, match.output.shape, target, match.output)
+        return self._value(match.output, self._backend.quantize(match.output, target))
+
+    def _broadcast(self, a: Value, b: Value) -> tuple[Edge, Edge]:
+        """Sizes that are unknown on both sides count as equal; the op checks them."""
+        if a.shape.as_list() == b.shape.as_list():
+            return a.edge, b.edge
+        shape = tf.broadcast_dynamic_shape(tf.shape(a.floats), tf.shape(b.floats))
+        first, second = (
+            self._backend.quantize(tf.broadcast_to(x.floats, shape), x.grid).edge for x in (a, b)
+        )
+        return first, second
+
+    def _on_shared_grid(self, node: Node, inputs: list[Value], target: Grid) -> Value:
+        match = node.match
+        if match.kind == "identity":
+            return inputs[0]
+        stretch = max(x.stretch for x in inputs) * (match.detail if match.kind == "dropout" else 1)
+        grid = target if stretch == 1 else target.stretched(stretch)
+        value = Value(self._backend, match.output.shape, grid, match.output)
+        if match.kind == "average_pool":
+            nudged = _away_from_ties(match.output, grid, np.prod(match.detail.size))
+            value = self._value(match.output, self._backend.quantize(nudged, grid))
+        elif match.kind == "pad" and len(match.detail) == 4 and not match.detail[::3].any():
+            value.unpadded = inputs[0], tuple(match.detail[1:3].reshape(-1).tolist())
+        value.stretch = stretch
+        return value
+
+    def _layer(self, node: Node, x: Value, target: Grid) -> Rounded:
+        match = node.match
+        linear: Linear = match.detail
+        geometry = linear.convolution
+        if x.unpadded and match.kind != "dense" and not any(geometry.paddings):
+            x, paddings = x.unpadded
+            geometry = replace(geometry, paddings=paddings)
+        layer = replace(
+            linear.layer(linear.tensors()),
+            convolution=geometry,
+            bounds=match.bounds,
+            weight_bits=node.options.weight_bits,
+            per_channel=node.options.per_channel,
+        )
+        norm = linear.normalization
+        batch_statistics = self._phase.batch_statistics if norm and norm.training else False
+        tapped = self._is_tapped(node)
+        output = self._backend.layer(x.edge, layer, target, batch_statistics, tapped)
+        if norm and norm.training:
+            feed_updates(norm, output, batch_statistics)
+        if tapped:
+            # The float layer's tail stays, fed by the one convolution, for whoever reads it.
+            output.convolved.set_shape(linear.convolved.shape)
+            self._replacements[linear.convolved.name] = output.convolved
+            redirect(linear.convolved.consumers(), linear.convolved, output.convolved)
+        return output.rounded
+
+    def _is_tapped(self, node: Node) -> bool:
+        """Whether something outside the network, such as a regularizer, reads inside the layer."""
+        match, norm = node.match, node.match.detail.normalization
+        statistics = (norm.mean.reported, norm.variance.reported) if norm else ()
+        start = match.ops.index(match.detail.convolved.op)
+        return any(
+            tensor.name in self._kept or any(op not in match.ops for op in tensor.consumers())
+            for tensor in (op.outputs[0] for op in match.ops[start:-1])
+            if not any(tensor is statistic for statistic in statistics)
+        )
+
+
+def _union(ranges: list[tf.Tensor]) -> tf.Tensor:
+    if len(ranges) == 1:
+        return ranges[0]
+    return tf.reduce_max(tf.stack(ranges) * [-1.0, 1.0], 0) * [-1.0, 1.0]
+
+
+def _away_from_ties(average: tf.Tensor, grid: Grid, window: int) -> tf.Tensor:
+    """LiteRT's average pool rounds a tie away from int8's 0, which is not the real 0."""
+    side = tf.sign(average / grid.scale + grid.zero_point - INT8_OFFSET)
+    nudge = tf.where(grid.active, grid.scale * (0.25 / window), 0.0)
+    return average + tf.stop_gradient(side * nudge)

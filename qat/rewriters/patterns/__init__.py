@@ -1,0 +1,1 @@
+"""Recognises layers among TensorFlow ops, a file per family. Nothing here changes the graph."""

@@ -1,0 +1,56 @@
+"""What the step counter and the ranges mean for one run of a plan."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from qat.grid import Grid, activation_grids, switched
+from qat.ranges import NO_RANGES, observed_rows
+from qat.rewriters.plan import Plan, Quantizer
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    grids: Mapping[Quantizer, Grid]
+    training: bool = False
+    batch_statistics: tf.Tensor | bool = True  # For the batch norms that were traced to use them.
+
+
+def grids(plan: Plan, table: tf.Tensor, active: tf.Tensor | bool) -> dict[Quantizer, Grid]:
+    """All of a plan's grids, in a few vector ops. `table` has a row for each of its range keys."""
+    row = {key: index for index, key in enumerate(plan.range_keys)}
+    quantizers = list(dict.fromkeys(plan.quantizers.values()))
+    ranged = [quantizer for quantizer in quantizers if not quantizer.fixed]
+    most = max(len(quantizer.keys) for quantizer in ranged)
+    members = [[row[key] for key in (quantizer.keys * most)[:most]] for quantizer in ranged]
+    bounds = tf.gather(table, members)
+    low, high = tf.reduce_min(bounds[:, :, 0], 1), tf.reduce_max(bounds[:, :, 1], 1)
+    packed = activation_grids(low, high, [quantizer.bits for quantizer in ranged])
+    rows = tf.unstack(switched(packed, active), len(ranged))
+    result = {quantizer: Grid(one) for quantizer, one in zip(ranged, rows, strict=True)}
+    for quantizer in quantizers:
+        if quantizer.fixed:
+            result[quantizer] = Grid(switched(tf.constant([*quantizer.fixed, 255.0, 1.0]), active))
+    return result
+
+
+def training_phase(plan: Plan, table: tf.Tensor, step: tf.Tensor) -> Phase:
+    """Floats pass through during the delay, and for as long as any range is unknown."""
+    active = (step >= plan.config.delay) & tf.reduce_all(observed_rows(table))
+    freeze = plan.config.freeze_bn_delay
+    return Phase(grids(plan, table, active), True, True if freeze is None else step < freeze)
+
+
+def inference_phase(plan: Plan, table: tf.Tensor, step: tf.Tensor) -> Phase:
+    active = step >= plan.config.delay
+    ready = ~active | tf.reduce_all(observed_rows(table))
+    check = tf.raw_ops.Assert(condition=ready, data=[f"The model has no ranges yet: {NO_RANGES}"])
+    with tf.control_dependencies([check]):
+        # XLA drops assertions, so there the outputs become NaN.
+        table = tf.where(ready, table, float("nan"))
+    return Phase(grids(plan, table, active))
+
+
+def observing_phase(plan: Plan, table: tf.Tensor) -> Phase:
+    return Phase(grids(plan, table, False))

@@ -1,0 +1,51 @@
+"""Gives each quantized tensor its grid, under LiteRT's rules for sharing scales."""
+
+from collections.abc import Sequence
+
+from qat.rewriters.keys import input_key
+from qat.rewriters.plan import Entrance, Node, Quantizer
+from qat.rewriters.table import KINDS, Scale
+
+
+def _entrances(nodes: Sequence[Node]) -> list[tuple[Entrance, int]]:
+    """Each takes its key and its width from the first layer that computes with it."""
+    readers: dict[str, tuple[str, int]] = {}
+    for node in reversed(nodes):
+        shares = KINDS[node.match.kind].scale is Scale.SHARED
+        further = readers.get(node.match.output.name) if shares else None
+        for index, tensor in enumerate(node.match.inputs):
+            key = input_key(node.key, node.match, index)
+            readers[tensor.name] = further or (key, node.options.activation_bits)
+    produced = {node.match.output.name for node in nodes}
+    floats = {t.name: t for node in nodes for t in node.match.inputs if t.name not in produced}
+    return [
+        (Entrance(tensor, readers[name][0]), readers[name][1]) for name, tensor in floats.items()
+    ]
+
+
+def assign_quantizers(nodes: Sequence[Node]) -> tuple[list[Entrance], dict[str, Quantizer]]:
+    entrances = _entrances(nodes)
+    own = {entrance.tensor.name: Quantizer((entrance.key,), bits) for entrance, bits in entrances}
+    groups = {name: [name] for name in own}  # Tensors that share a scale share one list.
+    for node in nodes:
+        kind, name = KINDS[node.match.kind], node.match.output.name
+        groups[name] = [name]
+        if kind.scale is Scale.OWN:
+            own[name] = Quantizer((node.key,), node.options.activation_bits)
+        elif kind.scale is Scale.FIXED:
+            own[name] = Quantizer((), 8, kind.fixed_grid)
+        else:
+            for tensor in node.match.inputs:
+                smaller, larger = sorted((groups[name], groups[tensor.name]), key=len)
+                if smaller is not larger:
+                    larger += smaller
+                    groups.update(dict.fromkeys(smaller, larger))
+
+    quantizers: dict[str, Quantizer] = {}
+    for name, group in groups.items():
+        if name not in quantizers:
+            members = [own[member] for member in group if member in own]
+            keys = tuple(sorted({key for member in members for key in member.keys}))
+            shared = Quantizer(keys, max(member.bits for member in members), members[0].fixed)
+            quantizers.update(dict.fromkeys(group, shared))
+    return [entrance for entrance, _ in entrances], quantizers

@@ -1,0 +1,46 @@
+"""Sets ranges by running the float model on data."""
+
+import itertools
+from typing import Any
+
+import tensorflow as tf
+from tqdm import tqdm
+
+from qat import tf_private
+from qat.errors import QatError
+from qat.frontends.program import Program
+from qat.ranges import STATE_SIZE, observed_rows, updated
+from qat.rewriters.lowering import Lowering
+from qat.rewriters.phase import observing_phase
+from qat.tuning.batches import as_batches
+
+
+def calibrate(program: Program, data: Any, steps: int | None) -> None:
+    """Replaces the ranges that inference uses. On any error they stay as they were."""
+    if steps is not None and (not isinstance(steps, int) or steps < 1):
+        raise QatError(f"steps is {steps!r}; use an integer of 1 or more")
+    endless = (
+        isinstance(data, tf.data.Dataset) and data.cardinality() == tf.data.INFINITE_CARDINALITY
+    )
+    if endless and steps is None:
+        raise QatError("the dataset repeats forever; say how many batches to read with steps=")
+    keys: list[str] = []
+
+    @tf.function(input_signature=[tf.nest.flatten(program.input_specs)])
+    @tf_private.not_autographed
+    def observe(inputs: list[tf.Tensor]) -> tf.Tensor:
+        plan = program.trace(inputs).plan
+        keys[:] = plan.range_keys
+        return Lowering(plan, observing_phase(plan, tf.zeros([len(keys), STATE_SIZE]))).observed()
+
+    table = None
+    batches = itertools.islice(as_batches(data, program.input_specs), steps)
+    for batch in tqdm(batches, "calibrating", steps, leave=False, disable=None, unit="batch"):
+        observed = observe(batch)
+        table = tf.zeros([len(keys), STATE_SIZE]) if table is None else table
+        table = updated(table, observed, least_rate=0.0)
+    if table is None:
+        raise QatError("the calibration data is empty")
+    if not tf.reduce_all(observed_rows(table)):
+        raise QatError("every calibration batch gave NaN or infinity; check the data and weights")
+    program.ranges.write(keys, table)
