@@ -19,6 +19,7 @@ class Bounds(NamedTuple):
 UNBOUNDED = Bounds()
 RELU = Bounds(0.0)
 RELU6 = Bounds(0.0, 6.0)
+LARGEST_WINDOW = 256
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,16 @@ class Convolution:
     dilations: tuple[int, ...] = (1, 1)
     same_padding: bool = False
     paddings: tuple[int, ...] = (0, 0, 0, 0)  # Top, bottom, left, right; before SAME's.
+
+
+@dataclass(frozen=True)
+class Window:
+    """The geometry of a pool."""
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    same_padding: bool = False
+    paddings: tuple[int, ...] = (0, 0, 0, 0)  # Zeros, as in a Convolution.
 
 
 class BatchNorm(NamedTuple):
@@ -96,6 +107,9 @@ class Backend(Protocol):
     def dequantize(self, x: Edge) -> tf.Tensor: ...
 
     def add(self, a: Edge, b: Edge, target: Grid, bounds: Bounds) -> Rounded: ...
+
+    def max_pool(self, x: Edge, window: Window) -> Edge:
+        """For windows of up to LARGEST_WINDOW positions."""
 
     def layer(
         self,

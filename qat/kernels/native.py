@@ -16,6 +16,7 @@ from qat.kernels.interface import (
     Layer,
     LayerOutput,
     Rounded,
+    Window,
 )
 
 _CARRIER, _SAVED = 2, 5  # Among an op's outputs.
@@ -42,6 +43,9 @@ class Native:
     def add(self, a: Edge, b: Edge, target: Grid, bounds: Bounds) -> Rounded:
         addends = (*a.data, a.grid.packed, *b.data, b.grid.packed)
         return _rounded(_ops().qat_add(*addends, target.packed, *bounds))
+
+    def max_pool(self, x: Edge, window: Window) -> Edge:
+        return Edge(_ops().qat_max_pool(*x.data, x.grid.packed, **vars(window))[:3], x.grid)
 
     def layer(
         self,
@@ -77,6 +81,10 @@ def _shaped_like(tensor: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
     return gradient
 
 
+def _attributes(op: tf.Operation, geometry: type) -> dict[str, Any]:
+    return {field.name: op.get_attr(field.name) for field in dataclasses.fields(geometry)}
+
+
 @tf.RegisterGradient("QatQuantize")
 def _quantize_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
     passed = _ops().qat_pass_gradient(gradients[_CARRIER], op.outputs[_SAVED], tf.float32)
@@ -95,6 +103,15 @@ def _add_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | N
     return [None, None, passed, None, None, None, passed, None, None]
 
 
+@tf.RegisterGradient("QatMaxPool")
+def _max_pool_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
+    codes, values, _, grid = op.inputs
+    carried = _ops().qat_max_pool_gradient(
+        codes, values, gradients[_CARRIER], grid, op.outputs[3], **_attributes(op, Window)
+    )
+    return [None, None, carried, None]
+
+
 @tf.RegisterGradient("QatLayer")
 def _layer_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
     codes, values, _, grid, *parameters, _, _, batch_statistics, _ = op.inputs
@@ -102,7 +119,6 @@ def _layer_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor |
     direct = gradients[-1]
     if not op.get_attr("expose_convolved") or direct.op.type == "ZerosLike":
         direct = tf.constant([])
-    attributes = [field.name for field in dataclasses.fields(Convolution)] + ["weight_bits"]
     carried, *results = _ops().qat_layer_gradient(
         codes,
         values,
@@ -113,7 +129,8 @@ def _layer_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor |
         *op.outputs[8:10],
         batch_statistics,
         direct,
-        **{name: op.get_attr(name) for name in attributes},
+        weight_bits=op.get_attr("weight_bits"),
+        **_attributes(op, Convolution),
     )
     by_parameter = [
         None if parameter.shape == [0] else _shaped_like(parameter, result)

@@ -7,8 +7,8 @@ an inactive grid has scale 1, and selects the unrounded values.
 import tensorflow as tf
 
 from qat.grid import Grid, weight_grid
-from qat.kernels.interface import UNBOUNDED, Bounds, Edge, Layer, LayerOutput, Rounded
-from qat.kernels.stock_convolution import convolve
+from qat.kernels.interface import UNBOUNDED, Bounds, Edge, Layer, LayerOutput, Rounded, Window
+from qat.kernels.stock_convolution import convolve, pad
 
 
 def _with_gradient_of(surrogate: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
@@ -51,6 +51,11 @@ class Portable:
         code = tf.cast(tf.bitwise.right_shift(scaled + unit // 2, shift), tf.float32)
         settled = tf.where(fixed_point, tf.clip_by_value(total, code - 0.499, code + 0.499), total)
         return _round(_with_gradient_of(total, settled), target, bounds)
+
+    def max_pool(self, x: Edge, window: Window) -> Edge:
+        padding = "SAME" if window.same_padding else "VALID"
+        padded = pad(x.data, *window.paddings) if any(window.paddings) else x.data
+        return Edge(tf.nn.max_pool2d(padded, window.size, window.strides, padding), x.grid)
 
     def layer(
         self,

@@ -5,7 +5,7 @@ import tensorflow as tf
 from qat.kernels.interface import Convolution
 
 
-def _pad(x: tf.Tensor, top: int, bottom: int, left: int, right: int) -> tf.Tensor:
+def pad(x: tf.Tensor, top: int, bottom: int, left: int, right: int) -> tf.Tensor:
     return tf.pad(x, [[0, 0], [top, bottom], [left, right], [0, 0]])
 
 
@@ -30,7 +30,7 @@ def convolve(x: tf.Tensor, kernel: tf.Tensor, geometry: Convolution) -> tf.Tenso
     if kernel.shape.rank == 2:
         return tf.matmul(x, kernel) if x.shape.rank == 2 else tf.tensordot(x, kernel, 1)
     if any(geometry.paddings):
-        x = _pad(x, *geometry.paddings)
+        x = pad(x, *geometry.paddings)
     rows, columns = geometry.strides
     dilated_and_strided = max(geometry.dilations) > 1 and max(rows, columns) > 1
     if not dilated_and_strided and not (geometry.depthwise and rows != columns):
@@ -46,5 +46,5 @@ def convolve(x: tf.Tensor, kernel: tf.Tensor, geometry: Convolution) -> tf.Tenso
             span = (kernel.shape[axis] - 1) * rate + 1
             missing = tf.maximum(span - 1 - (tf.shape(x)[axis + 1] - 1) % stride, 0)
             paddings += [missing // 2, missing - missing // 2]
-        x = tf.ensure_shape(_pad(x, *paddings), [None, None, None, x.shape[-1]])
+        x = tf.ensure_shape(pad(x, *paddings), [None, None, None, x.shape[-1]])
     return _convolve(x, kernel, geometry, (1, 1), "VALID")[:, ::rows, ::columns]

@@ -7,13 +7,14 @@ reader, and TensorFlow prunes it.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from qat.grid import INT8_OFFSET, Grid
 from qat.kernels.choice import choose_backend
-from qat.kernels.interface import Edge, Rounded
+from qat.kernels.interface import LARGEST_WINDOW, Convolution, Edge, Rounded, Window
 from qat.rewriters.editing import redirect
 from qat.rewriters.moving_statistics import feed_updates
 from qat.rewriters.patterns.linear import Linear
@@ -21,6 +22,8 @@ from qat.rewriters.phase import Phase
 from qat.rewriters.plan import Node, Plan
 from qat.rewriters.table import KINDS, Scale
 from qat.rewriters.values import Value
+
+Geometry = TypeVar("Geometry", Convolution, Window)
 
 
 class Lowering:
@@ -109,7 +112,10 @@ class Lowering:
         stretch = max(x.stretch for x in inputs) * (match.detail if match.kind == "dropout" else 1)
         grid = target if stretch == 1 else target.stretched(stretch)
         value = Value(self._backend, match.output.shape, grid, match.output)
-        if match.kind == "average_pool":
+        if match.kind == "max_pool" and np.prod(match.detail.size) <= LARGEST_WINDOW:
+            edge = self._backend.max_pool(*_padding_itself(inputs[0], match.detail))
+            value = Value(self._backend, match.output.shape, edge.grid, edge)
+        elif match.kind == "average_pool":
             nudged = _away_from_ties(match.output, grid, np.prod(match.detail.size))
             value = self._value(match.output, self._backend.quantize(nudged, grid))
         elif match.kind == "pad" and len(match.detail) == 4 and not match.detail[::3].any():
@@ -121,9 +127,7 @@ class Lowering:
         match = node.match
         linear: Linear = match.detail
         geometry = linear.convolution
-        if x.unpadded and match.kind != "dense" and not any(geometry.paddings):
-            x, paddings = x.unpadded
-            geometry = replace(geometry, paddings=paddings)
+        edge, geometry = (x.edge, geometry) if match.kind == "dense" else _padding_itself(x, geometry)
         layer = replace(
             linear.layer(linear.tensors()),
             convolution=geometry,
@@ -134,7 +138,7 @@ class Lowering:
         norm = linear.normalization
         batch_statistics = self._phase.batch_statistics if norm and norm.training else False
         tapped = self._is_tapped(node)
-        output = self._backend.layer(x.edge, layer, target, batch_statistics, tapped)
+        output = self._backend.layer(edge, layer, target, batch_statistics, tapped)
         if norm and norm.training:
             feed_updates(norm, output, batch_statistics)
         if tapped:
@@ -154,6 +158,13 @@ class Lowering:
             for tensor in (op.outputs[0] for op in match.ops[start:-1])
             if not any(tensor is statistic for statistic in statistics)
         )
+
+
+def _padding_itself(x: Value, geometry: Geometry) -> tuple[Edge, Geometry]:
+    """Saves the copy that a pad in front of the op would make."""
+    if x.unpadded is None or any(geometry.paddings):
+        return x.edge, geometry
+    return x.unpadded[0].edge, replace(geometry, paddings=x.unpadded[1])
 
 
 def _union(ranges: list[tf.Tensor]) -> tf.Tensor:

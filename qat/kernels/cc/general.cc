@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "convolution.h"
+#include "patch_gemm.h"
 #include "primitives.h"
 #include "simd.h"
 
@@ -77,13 +78,15 @@ class General final : public Convolution {
   void Backward(const GradientSource& source, Reals input_gradient,
                 float* weight_gradient) const override {
     const bool narrow = input_gradient.bfloat16 && HasBfloat16();
+    const bool by_patches = weight_gradient && tiles_ == 1 && SuitsPatches(tile_);
     const auto get = [&](Arithmetic arithmetic) {
-      return std::pair(input_gradient ? Get(Pass::kInputGradient, arithmetic) : nullptr,
-                       weight_gradient ? Get(Pass::kWeightGradient, arithmetic) : nullptr);
+      return std::pair(
+          input_gradient ? Get(Pass::kInputGradient, arithmetic) : nullptr,
+          weight_gradient && !by_patches ? Get(Pass::kWeightGradient, arithmetic) : nullptr);
     };
     // Both passes read one copy of the gradient, so they must agree on its type.
     auto passes = get(narrow ? Arithmetic::kBfloat16 : Arithmetic::kFloat32);
-    const bool bfloat16 = (!passes.first || passes.first->bfloat16()) &&
+    const bool bfloat16 = narrow && (!passes.first || passes.first->bfloat16()) &&
                           (!passes.second || passes.second->bfloat16());
     if (narrow && !bfloat16) passes = get(Arithmetic::kFloat32);
     const Primitive *to_input = passes.first.get(), *to_weights = passes.second.get();
@@ -100,7 +103,9 @@ class General final : public Convolution {
       partials[group] = Buffer(partial_bytes);
       for (int64_t i = begin; i < end; ++i) {
         Fill({gradient.data(), bfloat16}, out_tiles_[i], out_size_, tile_.out_channels, source);
-        if (to_weights) {
+        if (by_patches) {
+          CorrelatePatches(tile_, input_, gradient.floats(), weight_gradient, workers_);
+        } else if (to_weights) {
           to_weights->Run(Input(*to_weights, i, staged),
                           (i == begin ? partials[group] : addend).data(), gradient.data(), 0,
                           scratch.data(), inner_);

@@ -28,14 +28,13 @@ using tensorflow::shape_inference::UnknownShape;
       .Output("observed: float")                       \
       .Output("saved: G")
 
-// A kernel of rank 2 makes a dense layer. `paddings` is top, bottom, left, right, before SAME's.
-#define QAT_CONVOLUTION_ATTRS       \
-  Attr("depthwise: bool")           \
-      .Attr("strides: list(int)")   \
-      .Attr("dilations: list(int)") \
-      .Attr("same_padding: bool")   \
-      .Attr("paddings: list(int)")  \
-      .Attr("weight_bits: int")
+// `paddings` is the zeros at the top, bottom, left and right. SAME's padding goes around them.
+#define QAT_WINDOW_ATTRS \
+  Attr("strides: list(int)").Attr("same_padding: bool").Attr("paddings: list(int)")
+
+// A kernel of rank 2 makes a dense layer.
+#define QAT_CONVOLUTION_ATTRS \
+  QAT_WINDOW_ATTRS.Attr("depthwise: bool").Attr("dilations: list(int)").Attr("weight_bits: int")
 
 REGISTER_OP("QatQuantize").Input("values: float").QAT_ACTIVATION_OUTPUT.SetShapeFn(UnknownShape);
 
@@ -94,4 +93,23 @@ REGISTER_OP("QatLayerGradient")
     .Output("bias_gradient: float")
     .Output("gamma_gradient: float")
     .Output("beta_gradient: float")
+    .SetShapeFn(UnknownShape);
+
+REGISTER_OP("QatMaxPool")
+    .QAT_ACTIVATION_INPUT("")
+    .QAT_WINDOW_ATTRS.Attr("size: list(int)")
+    .QAT_GRADIENT_TYPE.Output("output_codes: uint8")
+    .Output("output_values: float")
+    .Output("output_carrier: G")
+    .Output("winners: uint8")
+    .SetShapeFn(UnknownShape);
+
+REGISTER_OP("QatMaxPoolGradient")
+    .Input("codes: uint8")
+    .Input("values: float")
+    .Input("gradient: G")
+    .Input("grid: float")
+    .Input("winners: uint8")
+    .QAT_WINDOW_ATTRS.Attr("size: list(int)")
+    .QAT_GRADIENT_TYPE.Output("input_gradient: G")
     .SetShapeFn(UnknownShape);

@@ -1,209 +1,16 @@
-// Checks TensorFlow's tensors and hands them to the kernels, which trust their arguments.
-#include <cmath>
-#include <limits>
-#include <stdexcept>
-
-#include "layer.h"
-#include "memory.h"
+// Hands TensorFlow's tensors, once checked, to the kernels, which trust their arguments.
+#include "op_call.h"
+#include "op_geometry.h"
 #include "primitives.h"
-#include "tensorflow/core/framework/op_kernel.h"
-#include "tensorflow/core/platform/threadpool.h"
 
 namespace qat {
 namespace {
-
-namespace tf = tensorflow;
-
-// Strides, dilations and paddings up to this cannot overflow any index arithmetic.
-constexpr int64_t kLargestAttribute = 1 << 16;
-
-template <class... Parts>
-void Require(bool condition, const Parts&... message) {
-  if (!condition) throw std::invalid_argument(absl::StrCat(message...));
-}
-
-void RequireShape(const tf::Tensor& tensor, const tf::TensorShape& shape, const char* name) {
-  if (tensor.shape() == shape) return;
-  Require(false, name, " has shape ", tensor.shape().DebugString(), ", not ", shape.DebugString());
-}
-
-template <class T>
-T Attr(const tf::NodeDef& node, const char* name) {
-  T value{};
-  const absl::Status status = tf::GetNodeAttr(node, name, &value);
-  Require(status.ok(), status.message());
-  return value;
-}
-
-template <class T>
-T* Data(const tf::Tensor& tensor) {
-  return tensor.NumElements() ? static_cast<T*>(tensor.data()) : nullptr;
-}
-
-Reals AsReals(const tf::Tensor& tensor) {
-  return {Data<void>(tensor), tensor.dtype() == tf::DT_BFLOAT16};
-}
-
-Grid ReadGrid(const tf::Tensor& tensor) {
-  RequireShape(tensor, {4}, "a grid");
-  const Grid grid = *Data<Grid>(tensor);
-  Require(!(grid.scale <= 0) && grid.zero_point >= 0 && grid.zero_point <= grid.top_code &&
-              grid.top_code <= 255,
-          "a grid needs a positive scale and 0 <= zero point <= top code <= 255");
-  return grid;
-}
-
-// One call of an op. Inputs and outputs are numbered as in op_definitions.cc.
-class Call {
- public:
-  explicit Call(tf::OpKernelContext* context) : context_(context) {
-    const auto* pool = context->device()->tensorflow_cpu_worker_threads();
-    workers = Workers(pool->num_threads,
-                      [pool](std::function<void()> task) { pool->workers->Schedule(task); });
-  }
-
-  const tf::Tensor& operator[](int input) const { return context_->input(input); }
-  bool Wants(int output) const { return context_->output_required(output); }
-
-  bool Flag(int input) const {
-    RequireShape((*this)[input], {}, "batch_statistics");
-    return *Data<bool>((*this)[input]);
-  }
-
-  std::pair<Activation, tf::TensorShape> ActivationAt(int first) const {
-    const Activation activation = {Data<uint8_t>((*this)[first]), Data<float>((*this)[first + 1]),
-                                   ReadGrid((*this)[first + 3])};
-    return {activation, (*this)[activation.quantized() ? first : first + 1].shape()};
-  }
-
-  // Empty unless `needed`.
-  tf::Tensor Allocate(int output, const tf::TensorShape& shape, bool needed = true) const {
-    const tf::Tensor tensor(Pool(), context_->expected_output_dtype(output),
-                            needed ? shape : tf::TensorShape({0}));
-    if (!tensor.IsInitialized()) throw std::bad_alloc();
-    context_->set_output(output, tensor);
-    return tensor;
-  }
-
-  // Sets the six outputs of an op that rounds to the grid in its last input.
-  void Produce(const tf::TensorShape& shape, Bounds bounds, const std::vector<Grid>& input_grids,
-               const std::function<Extent(const Output&)>& compute) const {
-    Grid grid = ReadGrid((*this)[context_->num_inputs() - 1]);
-    for (const Grid& input : input_grids) {
-      Require(!input.active == !grid.active, "an op's grids must be all active or all inactive");
-    }
-    Allocate(2, {0});
-    const Extent extent = compute({{Data<uint8_t>(Allocate(0, shape, grid.active)),
-                                    Data<float>(Allocate(1, shape, !grid.active)), grid},
-                                   AsReals(Allocate(5, shape, Wants(5))),
-                                   bounds});
-    if (!extent.finite) grid.scale = std::numeric_limits<float>::quiet_NaN();
-    *Data<Grid>(Allocate(3, {4})) = grid;
-    float* observed = Data<float>(Allocate(4, {2}));
-    observed[0] = extent.low * grid.scale;
-    observed[1] = extent.high * grid.scale;
-  }
-
-  Workers workers;
-
- private:
-  tf::OpKernelContext* context_;
-};
 
 Bounds ReadBounds(const tf::NodeDef& node) {
   const Bounds bounds = {Attr<float>(node, "low"), Attr<float>(node, "high")};
   Require(bounds.low <= 0 && bounds.high > 0, "the bounds must be low <= 0 < high");
   return bounds;
 }
-
-class ConvolutionAttrs {
- public:
-  explicit ConvolutionAttrs(const tf::NodeDef& node)
-      : depthwise_(Attr<bool>(node, "depthwise")),
-        same_padding_(Attr<bool>(node, "same_padding")),
-        weight_bits_(Attr<int64_t>(node, "weight_bits")),
-        strides_(List(node, "strides", 2, 1)),
-        dilations_(List(node, "dilations", 2, 1)),
-        paddings_(List(node, "paddings", 4, 0)) {
-    Require(weight_bits_ >= 2 && weight_bits_ <= 8, "weight_bits must be from 2 to 8");
-  }
-
-  // The layer in inputs 0 to 4 of either op, and its output's shape.
-  std::pair<Layer, tf::TensorShape> Read(const Call& call, bool batch_statistics) const {
-    const auto [input, shape] = call.ActivationAt(0);
-    const tf::Tensor& kernel = call[4];
-    const bool dense = kernel.dims() == 2;
-    const auto mismatch = [&, shape = shape](bool fits) {
-      if (fits) return;
-      Require(false, "an input of shape ", shape.DebugString(), " does not fit a kernel of shape ",
-              kernel.shape().DebugString());
-    };
-    mismatch(kernel.NumElements() > 0 &&
-             (dense ? shape.dims() >= 1 && !depthwise_ : kernel.dims() == 4 && shape.dims() == 4));
-    const int64_t depth = kernel.dim_size(kernel.dims() - 2);
-    Geometry g;
-    g.in_channels = shape.dim_size(shape.dims() - 1);
-    g.out_channels = kernel.dim_size(kernel.dims() - 1) * (depthwise_ ? depth : 1);
-    mismatch(dense || depthwise_ ? g.in_channels == depth
-                                 : g.in_channels > 0 && g.in_channels % depth == 0);
-    g.groups = depthwise_ ? depth : g.in_channels / depth;
-    mismatch(g.out_channels % g.groups == 0);
-
-    std::vector<int64_t> dims;
-    for (const auto dim : shape) dims.push_back(dim.size);
-    dims.back() = g.out_channels;
-    if (dense) {
-      g.x.in = g.x.out = shape.num_elements() / depth;
-    } else {
-      g.batch = dims[0];
-      g.y = MakeAxis(0, dims[1], kernel.dim_size(0));
-      g.x = MakeAxis(1, dims[2], kernel.dim_size(1));
-      dims[1] = g.y.out;
-      dims[2] = g.x.out;
-    }
-    tf::TensorShape output;
-    Require(tf::TensorShape::BuildTensorShape(dims, &output).ok(), "the output is too large");
-    return {{g, input, Data<float>(kernel), static_cast<int>(weight_bits_), batch_statistics},
-            output};
-  }
-
- private:
-  static std::vector<int64_t> List(const tf::NodeDef& node, const char* name, size_t size,
-                                   int64_t least) {
-    const auto values = Attr<std::vector<int64_t>>(node, name);
-    const auto valid = [&](int64_t value) { return value >= least && value <= kLargestAttribute; };
-    Require(values.size() == size && std::all_of(values.begin(), values.end(), valid), name,
-            " must be ", size, " numbers from ", least, " to ", kLargestAttribute);
-    return values;
-  }
-
-  Axis MakeAxis(int index, int64_t size, int64_t kernel) const {
-    Axis axis = {size,
-                 0,
-                 kernel,
-                 strides_[index],
-                 kernel > 1 ? dilations_[index] : 1,
-                 paddings_[2 * index],
-                 paddings_[2 * index + 1]};
-    Require(size > 0, "the input has no pixels");
-    int64_t padded = size + axis.before + axis.after;
-    if (same_padding_) {
-      const int64_t reach = (CeilDiv(padded, axis.stride) - 1) * axis.stride + axis.span();
-      const int64_t missing = std::max<int64_t>(reach - padded, 0);
-      axis.before += missing / 2;
-      axis.after += missing - missing / 2;
-      padded += missing;
-    }
-    Require(padded >= axis.span(), "the kernel spans ", axis.span(),
-            " pixels, but the padded input has only ", padded);
-    axis.out = (padded - axis.span()) / axis.stride + 1;
-    return axis;
-  }
-
-  bool depthwise_, same_padding_;
-  int64_t weight_bits_;
-  std::vector<int64_t> strides_, dilations_, paddings_;
-};
 
 struct QuantizeOp {
   explicit QuantizeOp(const tf::NodeDef& node) : bounds(ReadBounds(node)) {}
@@ -318,33 +125,33 @@ struct LayerGradientOp {
   ConvolutionAttrs convolution;
 };
 
-template <class Body>
-absl::Status StatusOf(Body body) {
-  try {
-    body();
-    return absl::OkStatus();
-  } catch (const std::invalid_argument& error) {
-    return absl::InvalidArgumentError(error.what());
-  } catch (const std::bad_alloc&) {
-    return absl::ResourceExhaustedError("out of memory; try a smaller batch");
-  } catch (const std::exception& error) {
-    return absl::InternalError(absl::StrCat(error.what(), "; try backend=\"portable\""));
-  }
-}
+struct MaxPoolOp {
+  explicit MaxPoolOp(const tf::NodeDef& node) : window(node) {}
 
-// Turns an op's exceptions into TensorFlow errors.
-template <class Op>
-class Kernel : public tf::OpKernel {
- public:
-  explicit Kernel(tf::OpKernelConstruction* context) : OpKernel(context) {
-    context->SetStatus(StatusOf([&] { op_.emplace(context->def()); }));
-  }
-  void Compute(tf::OpKernelContext* context) override {
-    context->SetStatus(StatusOf([&] { op_->Run(Call(context)); }));
+  void Run(const Call& call) const {
+    const auto [input, input_shape] = call.ActivationAt(0);
+    const auto [geometry, shape] = window.Read(input_shape);
+    const Activation output = call.AllocateActivation(shape, input.grid);
+    MaxPool(geometry, window.zeros(), input, output, Data<uint8_t>(call.Allocate(3, shape)),
+            call.workers);
   }
 
- private:
-  std::optional<Op> op_;
+  PoolAttrs window;
+};
+
+struct MaxPoolGradientOp {
+  explicit MaxPoolGradientOp(const tf::NodeDef& node) : window(node) {}
+
+  void Run(const Call& call) const {
+    const tf::TensorShape input_shape = call.ActivationAt(0).second;
+    const auto [geometry, shape] = window.Read(input_shape);
+    RequireShape(call[2], shape, "the gradient");
+    RequireShape(call[4], shape, "winners");
+    MaxPoolGradient(geometry, AsReals(call[2]), Data<uint8_t>(call[4]),
+                    AsReals(call.Allocate(0, input_shape)), call.workers);
+  }
+
+  PoolAttrs window;
 };
 
 #define QAT_REGISTER(name) \
@@ -356,6 +163,8 @@ QAT_REGISTER(Add);
 QAT_REGISTER(PassGradient);
 QAT_REGISTER(Layer);
 QAT_REGISTER(LayerGradient);
+QAT_REGISTER(MaxPool);
+QAT_REGISTER(MaxPoolGradient);
 
 }  // namespace
 

@@ -23,6 +23,21 @@ const dnnl::engine& Engine() {
   return *engine;
 }
 
+// One bounded cache for each caller. Changing shapes empty it from time to time.
+template <class Value, class Key, class Make>
+std::shared_ptr<const Value> Cached(const Key& key, Make make) {
+  static auto* cache = new std::map<Key, std::shared_ptr<const Value>>;
+  static auto* mutex = new std::mutex;
+  {
+    const std::lock_guard lock(*mutex);
+    if (const auto found = cache->find(key); found != cache->end()) return found->second;
+  }
+  const auto value = std::make_shared<const Value>(make());
+  const std::lock_guard lock(*mutex);
+  if (cache->size() >= kCachedPrimitives) cache->clear();
+  return (*cache)[key] = value;
+}
+
 bool Has(dnnl::cpu_isa isa) {
   const auto bits = static_cast<unsigned>(isa);
   return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
@@ -121,6 +136,31 @@ dnnl::primitive_desc Describe(Pass pass, const Geometry& g, Arithmetic arithmeti
 
 bool HasBfloat16() { return Has(dnnl::cpu_isa::avx512_core_bf16); }
 
+bool HasAvx512() { return Has(dnnl::cpu_isa::avx512_core); }
+
+void TransposedProduct(const float* a, const float* b, int64_t k, int64_t m, int64_t n,
+                       bool accumulate, float* out) {
+  const Desc left({m, k}, Type::f32, Layout::ba), right({k, n}, Type::f32, Layout::ab);
+  const Desc result({m, n}, Type::f32, Layout::ab);
+  const auto product = Cached<std::pair<dnnl::matmul, Desc>>(std::tuple(k, m, n, accumulate), [&] {
+    const ScopedConcurrency concurrency(1);
+    dnnl::primitive_attr attr;
+    attr.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+    dnnl::post_ops after;
+    if (accumulate) after.append_sum();
+    attr.set_post_ops(after);
+    const dnnl::matmul::primitive_desc desc(Engine(), left, right, result, attr);
+    return std::pair(dnnl::matmul(desc), desc.scratchpad_desc());
+  });
+  const Buffer scratch(product->second.get_size());
+  Execute(product->first,
+          {{DNNL_ARG_SRC, {left, Engine(), const_cast<float*>(a)}},
+           {DNNL_ARG_WEIGHTS, {right, Engine(), const_cast<float*>(b)}},
+           {DNNL_ARG_DST, {result, Engine(), out}},
+           {DNNL_ARG_SCRATCHPAD, {product->second, Engine(), scratch.data()}}},
+          Workers());
+}
+
 Arithmetic ExactArithmetic(int weight_bits) {
   // Without VNNI, pairs of products are summed in 16 bits, which only 7-bit weights fit.
   const bool vnni = Has(dnnl::cpu_isa::avx512_core_vnni) || Has(dnnl::cpu_isa::avx2_vnni);
@@ -130,25 +170,17 @@ Arithmetic ExactArithmetic(int weight_bits) {
 std::shared_ptr<const Primitive> Primitive::Get(Pass pass, const Geometry& geometry,
                                                 Arithmetic wanted, int threads) {
   static_assert(std::has_unique_object_representations_v<Geometry>);
-  using Key = std::tuple<Pass, std::string, Arithmetic, int>;
-  static auto* cache = new std::map<Key, std::shared_ptr<const Primitive>>;
-  static auto* mutex = new std::mutex;
-  const Key key(pass, {reinterpret_cast<const char*>(&geometry), sizeof geometry}, wanted, threads);
-  {
-    const std::lock_guard lock(*mutex);
-    if (const auto found = cache->find(key); found != cache->end()) return found->second;
-  }
-  const ScopedConcurrency concurrency(threads);
-  dnnl::primitive_desc desc = Describe(pass, geometry, wanted);
-  if (wanted != Arithmetic::kFloat32 && (!desc || std::strstr(desc.impl_info_str(), "ref"))) {
-    wanted = Arithmetic::kFloat32;
-    desc = Describe(pass, geometry, wanted);
-  }
-  if (!desc) throw std::invalid_argument("oneDNN has no kernel for this convolution");
-  const auto primitive = std::make_shared<const Primitive>(pass, geometry, desc, wanted);
-  const std::lock_guard lock(*mutex);
-  if (cache->size() >= kCachedPrimitives) cache->clear();
-  return (*cache)[key] = primitive;
+  const std::string bytes(reinterpret_cast<const char*>(&geometry), sizeof geometry);
+  return Cached<Primitive>(std::tuple(pass, bytes, wanted, threads), [&] {
+    const ScopedConcurrency concurrency(threads);
+    dnnl::primitive_desc desc = Describe(pass, geometry, wanted);
+    if (wanted != Arithmetic::kFloat32 && (!desc || std::strstr(desc.impl_info_str(), "ref"))) {
+      wanted = Arithmetic::kFloat32;
+      desc = Describe(pass, geometry, wanted);
+    }
+    if (!desc) throw std::invalid_argument("oneDNN has no kernel for this convolution");
+    return Primitive(pass, geometry, desc, wanted);
+  });
 }
 
 Primitive::Primitive(Pass pass, const Geometry& geometry, const dnnl::primitive_desc& desc,

@@ -17,6 +17,11 @@ enum class Arithmetic { kInt8, kBfloat16, kFloat32 };
 // The fastest arithmetic in which this CPU convolves codes exactly.
 Arithmetic ExactArithmetic(int weight_bits);
 bool HasBfloat16();
+bool HasAvx512();
+
+// out[m, n] = (or +=) sum over k of a[k, m] * b[k, n], on the calling thread.
+void TransposedProduct(const float* a, const float* b, int64_t k, int64_t m, int64_t n,
+                       bool accumulate, float* out);
 
 // One pass of one convolution. Safe to run from several threads at once.
 class Primitive {

@@ -281,6 +281,40 @@ class Loops final : public Simd {
     });
   }
 
+  void Largest(Activation in, const Candidate* window, int64_t count, int64_t channels,
+               Activation out, uint8_t* winners) const override {
+    const Floats zero = hn::Set(kFloat, in.grid.zero_point);
+    Typed(in, [=](auto* from) QAT_INLINE {
+      Typed(out, [=](auto* to) QAT_INLINE {
+        ForLanes(channels, [=](int64_t c, auto n) QAT_INLINE {
+          Floats best = hn::Neg(hn::Inf(kFloat)), winner = hn::Zero(kFloat);
+          for (const Candidate* one = window; one < window + count; ++one) {
+            const Floats value = one->offset < 0 ? zero : Load(from + one->offset + c, n);
+            winner = hn::IfThenElse(hn::Gt(value, best), hn::Set(kFloat, one->position), winner);
+            best = hn::Max(best, value);
+          }
+          Store(best, to + c, n);
+          Store(winner, winners + c, n);
+        });
+      });
+    });
+  }
+
+  void SumWhereWon(Reals dy, const uint8_t* winners, const Candidate* windows, int64_t count,
+                   int64_t channels, Reals out) const override {
+    Typed(dy, [=](auto* from) QAT_INLINE {
+      ForLanes(channels, [=](int64_t c, auto n) QAT_INLINE {
+        Floats sum = hn::Zero(kFloat);
+        for (const Candidate* one = windows; one < windows + count; ++one) {
+          const auto won =
+              hn::Eq(Load(winners + one->offset + c, n), hn::Set(kFloat, one->position));
+          sum = hn::Add(sum, hn::IfThenElseZero(won, Load(from + one->offset + c, n)));
+        }
+        Store(sum, static_cast<decltype(from)>(out.data) + c, n);
+      });
+    });
+  }
+
   void ApplyTaps(const Tap* taps, int64_t count, int64_t pixels, int64_t channels, int64_t stride,
                  float* out, int64_t out_stride) const override {
     // Seven divides the widths of most networks. The last block overlaps the one before it.

@@ -41,6 +41,11 @@ struct Tap {
   float* weights;
 };
 
+// A pixel at a flat offset, and a position in a pooling window. Offset -1 is a pixel of zeros.
+struct Candidate {
+  int64_t offset, position;
+};
+
 class Simd {
  public:
   // The best instruction set that the CPU has and QAT_MAX_ISA allows.
@@ -71,6 +76,13 @@ class Simd {
                             double* sums) const = 0;
   virtual void Backpropagate(Reals dy, Reals saved, int64_t size, const EpilogueGradient&,
                              Reals out) const = 0;
+
+  // For one pixel: the largest candidate, and the position of the first that has this value.
+  virtual void Largest(Activation in, const Candidate*, int64_t count, int64_t channels,
+                       Activation out, uint8_t* winners) const = 0;
+  // For one pixel: the sum of dy over the candidates whose winner is at their position.
+  virtual void SumWhereWon(Reals dy, const uint8_t* winners, const Candidate*, int64_t count,
+                           int64_t channels, Reals out) const = 0;
 
   // The next two read up to kMaxLanes floats past each pixel and each row of weights.
   // out[p * out_stride + c] = sum over taps of pixels[p * stride + c] * weights[c]

@@ -4,15 +4,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from qat.kernels.interface import Window
 from qat.rewriters.dataflow import Dataflow
 from qat.rewriters.match import Match, require, single
 from qat.rewriters.patterns.operands import require_channels_last, required_constant
-
-
-class Window(NamedTuple):
-    size: tuple[int, ...]
-    strides: tuple[int, ...]
-    same_padding: bool
 
 
 class Reduction(NamedTuple):

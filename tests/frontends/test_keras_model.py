@@ -1,0 +1,82 @@
+import json
+import zipfile
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import qat
+from tests.helpers import calibrated, fit, images, network, ranges, small_net
+
+
+def test_wrong_models_are_refused(keras):
+    quantized = qat.quantize_model(small_net(keras))
+    for model, message in [
+        (quantized, "already quantized"),
+        (keras.Sequential([keras.Input([12, 12, 3]), quantized]), "already quantized"),
+        (network(keras, lambda layers, x: layers.MaxPool2D()(x)), "nothing to quantize"),
+        (keras.Sequential([keras.layers.Dense(1)]), "inputs="),
+        ("model.keras", "expected a Keras model"),
+    ]:
+        with pytest.raises(qat.QatError, match=message):
+            qat.quantize_model(model)
+    with pytest.raises(qat.QatError, match="not quantized"):
+        qat.plan(small_net(keras))
+
+
+def test_a_model_that_keras_cannot_copy_is_quantized_in_place(keras):
+    class Odd(keras.layers.Layer):
+        def __init__(self, secret):
+            super().__init__()
+
+        def get_config(self):
+            return {}
+
+        def call(self, x):
+            return x
+
+    model = network(keras, lambda layers, x: layers.Conv2D(2, 1)(Odd(object())(x)))
+    floats = model.predict(images(), verbose=0)
+    with pytest.raises(qat.QatError, match="in_place=True"):
+        qat.quantize_model(model)
+    assert calibrated(model, in_place=True) is model
+    assert 0 < np.abs(model.predict(images(), verbose=0) - floats).mean() < 0.05
+
+
+def test_a_saved_model_resumes_with_its_options_ranges_and_counter(keras, tmp_path):
+    rules = [qat.Rule("head", weight_bits=3)]
+    model = qat.quantize_model(small_net(keras), delay=2, activation_bits=6, rules=rules)
+    fit(model, images(), steps=3, optimizer="adam")
+    model.save(tmp_path / "m.keras")
+    loaded = qat.load_model(tmp_path / "m.keras")
+    assert str(qat.plan(loaded)) == str(qat.plan(model))
+    np.testing.assert_equal(ranges(loaded), ranges(model))
+    np.testing.assert_array_equal(loaded(images()), model(images()))
+    fit(loaded, images())
+    assert int(loaded.qat_step) == int(loaded.optimizer.iterations) == 4
+
+
+@pytest.mark.parametrize("kind", ["weights", "checkpoint"])
+def test_weights_restore_into_the_model_built_again(keras, tmp_path, kind):
+    model, again = calibrated(small_net(keras)), qat.quantize_model(small_net(keras))
+    if kind == "weights":
+        model.save_weights(str(tmp_path / "m.weights.h5"))
+        again.load_weights(str(tmp_path / "m.weights.h5"))
+    else:
+        path = tf.train.Checkpoint(model=model).write(str(tmp_path / "checkpoint"))
+        tf.train.Checkpoint(model=again).read(path).assert_consumed()
+    np.testing.assert_array_equal(again(images()), model(images()))
+
+
+def test_files_that_cannot_be_loaded(keras, tmp_path):
+    small_net(keras).save(tmp_path / "float.keras")
+    qat.quantize_model(small_net(keras)).save(tmp_path / "m.keras")
+    (tmp_path / "cut.keras").write_bytes((tmp_path / "m.keras").read_bytes()[:999])
+    with zipfile.ZipFile(tmp_path / "m.keras") as old, zipfile.ZipFile(tmp_path / "new.keras", "w") as new:
+        config = json.loads(old.read("config.json"))
+        assert config["config"]["qat_format_version"] == 1
+        config["config"]["qat_format_version"] = 2
+        new.writestr("config.json", json.dumps(config))
+    for name, message in {"float": "float model", "cut": "cannot read", "none": "cannot read", "new": "upgrade qat"}.items():
+        with pytest.raises(qat.QatError, match=message):
+            qat.load_model(tmp_path / f"{name}.keras")

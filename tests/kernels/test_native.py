@@ -1,0 +1,158 @@
+"""The native ops against the portable ones. test_dispatch.py reruns this on each instruction set."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qat.kernels.interface import RELU, UNBOUNDED, Convolution, Window
+from qat.kernels.native import Native
+from qat.kernels.portable import Portable
+from tests.kernels.cases import Case, assert_within_a_step, cases, grid, relative_error
+
+pytestmark = pytest.mark.usefixtures("native_ops")
+TOLERANCES = {"float32": 1e-4, "bfloat16": 1e-2}
+SAME = Convolution(same_padding=True)
+LARGE = [
+    Case((9, 57, 55, 16), (1, 1, 16, 96)),  # Tiled, with a short last tile.
+    Case((9, 57, 55, 24), (1, 1, 24, 19), batch_norm="moving", weight_bits=7),
+    Case((9, 57, 55, 16), (1, 1, 16, 32), active=False),
+    Case((3, 57, 55, 40), (3, 3, 40, 1), replace(SAME, depthwise=True, strides=(2, 2))),
+    Case((2, 33, 33, 24), (3, 3, 24, 1), replace(SAME, depthwise=True, dilations=(18, 18))),
+    Case((3, 64, 64, 3), (7, 7, 3, 32), replace(SAME, strides=(2, 2)), bias=True),
+    Case((2, 14, 14, 130), (3, 3, 130, 70), SAME),
+    Case((2, 14, 14, 64), (3, 3, 4, 64), SAME, weight_bits=6),
+    Case((1, 700), (700, 1001), batch_norm="none", bias=True, bounds=UNBOUNDED),
+]
+
+
+def check_layer(case, tap=False):
+    expected, expected_gradients = case.run(Portable(), tap=tap)
+    for dtype, tolerance in TOLERANCES.items():
+        results, gradients = case.run(Native(dtype), tap=tap)
+        if case.active:
+            assert_within_a_step(results["y"], expected["y"], results["step"])
+        else:
+            np.testing.assert_allclose(results["y"], expected["y"], atol=1e-4)
+        for name in results.keys() & {"observed", "mean", "variance"}:
+            np.testing.assert_allclose(results[name], expected[name], rtol=1e-4, atol=1e-5)
+        for name, gradient in gradients.items():
+            assert relative_error(gradient, expected_gradients[name]) < tolerance, (name, dtype)
+
+
+@given(cases())
+def test_random_layers(case):
+    check_layer(case)
+
+
+@pytest.mark.parametrize("case", LARGE, ids=lambda case: str(case.kernel_shape))
+def test_large_layers(case):
+    check_layer(case)
+
+
+@pytest.mark.parametrize("case", LARGE[:4:3], ids=["pointwise", "depthwise"])
+def test_gradient_flows_through_the_exposed_convolution(case):
+    check_layer(case, tap=True)
+
+
+@pytest.mark.parametrize("name", ["x", "kernel", "beta"])
+@pytest.mark.parametrize("case", LARGE[::3], ids=["pointwise", "depthwise", "conv"])
+def test_a_gradient_is_the_same_when_the_others_are_skipped(case, name):
+    alone = case.run(Native("bfloat16"), only=name)[1][name]
+    np.testing.assert_array_equal(alone, case.run(Native("bfloat16"))[1][name])
+
+
+def check_op(op, arrays, exact):
+    @tf.function(autograph=False)
+    def run(backend, inputs):
+        y = backend.dequantize(op(backend, *inputs))
+        return y, tf.gradients(y, inputs, tf.random.stateless_normal(tf.shape(y), [3, 4]))
+
+    arrays = [tf.constant(array, tf.float32) for array in arrays]
+    expected, expected_gradients = run(Portable(), arrays)
+    for dtype, tolerance in TOLERANCES.items():
+        y, gradients = run(Native(dtype), arrays)
+        np.testing.assert_allclose(y, expected, rtol=0, atol=0 if exact else 1e-6)
+        for pair in zip(gradients, expected_gradients, strict=True):
+            assert relative_error(*pair) < tolerance
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 70000), st.floats(0.1, 9), st.sampled_from([UNBOUNDED, RELU]), st.booleans())
+def test_add(size, reach, bounds, active):
+    def add(backend, a, b):
+        a = backend.quantize(a, grid(-1, 3, active=active)).edge
+        b = backend.quantize(b, grid(-reach, reach, 6, active)).edge
+        return backend.add(a, b, grid(-2, 4, active=active), bounds).edge
+
+    check_op(add, np.random.default_rng(size).normal(size=(2, size)), exact=active)
+
+
+@given(
+    st.builds(
+        Window,
+        st.tuples(st.integers(1, 4), st.integers(1, 4)),
+        st.tuples(st.integers(1, 3), st.integers(1, 3)),
+        st.booleans(),
+        st.sampled_from([(0, 0, 0, 0), (1, 1, 1, 1), (0, 5, 2, 0)]),
+    ),
+    st.sampled_from([1, 8, 21]),
+    st.booleans(),
+)
+def test_max_pool(window, channels, active):
+    def pool(backend, x):
+        return backend.max_pool(backend.quantize(x, grid(-3, 2, 4, active)).edge, window)
+
+    check_op(pool, [np.random.default_rng(0).normal(size=(2, 9, 7, channels))], exact=True)
+
+
+@pytest.mark.parametrize("backend", [Portable(), Native("bfloat16")], ids=["portable", "native"])
+@pytest.mark.parametrize("active", [True, False])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["x", "kernel", "gamma"])
+def test_a_value_that_is_not_finite_reaches_the_output(backend, active, value, name):
+    case = Case((2, 5, 5, 3), (3, 3, 3, 8), batch_norm="moving", active=active)
+    arrays = case.arrays()
+    arrays[name].flat[-1] = value
+    results, _ = case.run(backend, arrays)
+    assert np.isnan(results["y"]).all()
+    assert np.isnan(results["observed"]).all()
+
+
+def test_empty_batch():
+    results, gradients = Case((0, 5, 5, 3), (3, 3, 3, 8)).run(Native("float32"))
+    assert results["y"].shape == (0, 3, 3, 8)
+    assert not gradients["kernel"].any()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"input_shape": (2, 5, 5, 4)}, "does not fit"),
+        ({"input_shape": (2, 5, 3)}, "does not fit"),
+        ({"input_shape": (2, 2, 5, 3)}, "spans 3"),
+        ({"input_shape": (2, 0, 5, 3)}, "no pixels"),
+        ({"kernel_shape": (3, 3, 1, 8)}, "does not fit"),
+        ({"kernel_shape": (3, 3, 8)}, "does not fit"),
+        ({"weight_bits": 9}, "weight_bits"),
+        ({"convolution": Convolution(strides=(0, 1))}, "strides"),
+        ({"convolution": Convolution(dilations=(1,))}, "dilations"),
+        ({"convolution": Convolution(paddings=(0, 0, -1, 0))}, "paddings"),
+        ({"bounds": RELU._replace(low=1.0)}, "bounds"),
+    ],
+)
+def test_wrong_shapes_and_attributes_raise(changes, message):
+    case = replace(Case((2, 5, 5, 3), (3, 3, 3, 8)), **changes)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        case.run(Native("float32"))
+
+
+@pytest.mark.parametrize("name", ["bias", "gamma", "beta", "moving_mean", "moving_variance"])
+def test_a_vector_of_the_wrong_length_raises(name):
+    case = Case((2, 5, 5, 3), (3, 3, 3, 8), bias=True)
+    arrays = case.arrays()
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"{name} has shape"):
+        case.run(Native("float32"), arrays | {name: arrays[name][1:]})

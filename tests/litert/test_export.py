@@ -1,0 +1,147 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+
+import qat
+from tests.helpers import (
+    calibrated,
+    fit,
+    float_operators,
+    images,
+    network,
+    read_litert,
+    run_litert,
+    small_net,
+)
+
+ONLY_AT_THE_ENDS = {"QUANTIZE": 1, "DEQUANTIZE": 1}
+
+
+def conv(layers, x, **options):
+    return layers.Conv2D(6, 3, **options)(x)
+
+
+BODIES = {
+    "strides": lambda L, x: L.DepthwiseConv2D(3, 2, "same", depth_multiplier=2)(conv(L, x, strides=(2, 1))),
+    "dilation": lambda L, x: L.DepthwiseConv2D(3, padding="same", dilation_rate=3)(conv(L, x, dilation_rate=2)),
+    "groups": lambda L, x: conv(L, conv(L, x), groups=2),
+    "pad": lambda L, x: L.MaxPool2D(3, 2)(L.ZeroPadding2D(1)(conv(L, L.ZeroPadding2D(((0, 1), (2, 0)))(x)))),
+    "average pool": lambda L, x: L.AveragePooling2D(2)(L.AveragePooling2D(3, 1, "same")(conv(L, x))),
+    "concat": lambda L, x: L.Concatenate()([conv(L, x, activation="relu"), conv(L, x)]),
+    "add": lambda L, x: L.ReLU()(L.Add()([conv(L, x), conv(L, x, activation="relu")])),
+    "broadcast": lambda L, x: conv(L, x) + L.GlobalAveragePooling2D(keepdims=True)(conv(L, x)),
+    "mean": lambda L, x: L.GlobalAveragePooling2D()(conv(L, x)),
+    "max": lambda L, x: L.GlobalMaxPooling2D()(conv(L, x)),
+    "lone relu": lambda L, x: L.ReLU(6.0)(L.MaxPool2D()(conv(L, x))),
+    "dense": lambda L, x: L.BatchNormalization()(L.Dense(9)(L.Flatten()(L.Dense(5, "relu")(x)))),
+    "reshape": lambda L, x: L.Reshape((-1, 2))(conv(L, x)),
+    "softmax": lambda L, x: conv(L, x, activation="softmax"),
+    "sigmoid": lambda L, x: conv(L, conv(L, x, activation="sigmoid")),
+}
+
+
+def assert_equals_litert(model, x, path, share=0.999):
+    qat.export(model, path)
+    (actual,), expected = run_litert(path, x), model.predict(x, verbose=0)
+    steps = np.diff(np.unique(expected))
+    assert len(steps) >= 2
+    assert np.abs(actual - expected).max() < 1.01 * steps.min()
+    assert (actual == expected).mean() >= share
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_each_pattern_is_integer_and_equals_the_trained_model(keras, name, tmp_path):
+    model = calibrated(network(keras, BODIES[name]))
+    assert_equals_litert(model, images(seed=1), tmp_path / "m.tflite")
+    assert float_operators(tmp_path / "m.tflite") == ONLY_AT_THE_ENDS
+
+
+@pytest.mark.parametrize("backend", ["auto", "portable"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"per_channel": False}, {"weight_bits": 6}, {"weight_bits": 2, "activation_bits": 4}],
+    ids=str,
+)
+def test_a_trained_network_equals_its_export(keras, backend, options, tmp_path):
+    model = qat.quantize_model(small_net(keras), backend=backend, **options)
+    fit(model, images(), steps=5)
+    assert_equals_litert(model, 2 * images(256, seed=1), tmp_path / "m.tflite")
+
+
+@pytest.mark.parametrize("per_channel", [True, False])
+def test_constant_biases_and_dead_channels(keras, per_channel, tmp_path):
+    model = network(keras, lambda L, x: L.BatchNormalization(name="bn")(conv(L, x, use_bias=False)))
+    gamma = np.array([1, 0, 1e-10, -1, 1e-5, 0.1])
+    model.get_layer("bn").set_weights([gamma, np.full(6, 0.7), np.zeros(6), np.ones(6)])
+    quantized = calibrated(model, per_channel=per_channel)
+    assert_equals_litert(quantized, images(), tmp_path / "m.tflite")
+    np.testing.assert_allclose(run_litert(tmp_path / "m.tflite", images())[0][..., 1:3], 0.7, atol=0.03)
+
+
+def test_the_files_integers_are_the_rounded_weights(keras, tmp_path):
+    model = network(keras, lambda layers, x: layers.Dense(5)(x), [7])
+    qat.export(calibrated(model, images(shape=[7]), weight_bits=5), tmp_path / "m.tflite")
+    file = read_litert(tmp_path / "m.tflite")
+    (tensor,) = (t for t in file.subgraphs[0].tensors if t.name.endswith(b"/kernel"))
+    kernel = model.get_weights()[0].T
+    scales = np.abs(kernel).max(1) / 15
+    np.testing.assert_allclose(tensor.quantization.scale, scales, rtol=1e-6)
+    codes = file.buffers[tensor.buffer].data.view(np.int8).reshape(5, 7)
+    np.testing.assert_array_equal(codes, np.rint(kernel / scales[:, None]))
+
+
+def test_float_islands_with_several_inputs_and_outputs(keras, tmp_path):
+    layers = keras.layers
+    inputs = [keras.Input([4], name="left"), keras.Input([3], name="right")]
+    wave = layers.Lambda(tf.sin, name="wave")(layers.Dense(5)(inputs[0]))
+    skipped = layers.Dense(5, name="skipped")(inputs[1])
+    model = keras.Model(inputs, [layers.Dense(2, name="sum")(layers.Add()([wave, skipped])), wave])
+    x = [images(shape=[4]), images(shape=[3], seed=1)]
+    quantized = calibrated(model, x, rules=[qat.Rule("skipped", skip=True)])
+    qat.export(quantized, tmp_path / "m.tflite")
+    outputs = Interpreter(str(tmp_path / "m.tflite")).get_signature_runner()(left=x[0], right=x[1])
+    for name, expected in zip(("sum", "wave"), quantized(x), strict=True):
+        np.testing.assert_allclose(outputs[name], expected, atol=1e-5)
+    expected = {"QUANTIZE": 3, "DEQUANTIZE": 2, "SIN": 1, "FULLY_CONNECTED": 1}
+    assert float_operators(tmp_path / "m.tflite") == expected
+    with pytest.raises(qat.QatError, match="'right' belongs to an op that stays float"):
+        qat.export(quantized, tmp_path / "m.tflite", integer_io=True)
+
+
+def test_unknown_image_sizes(keras, tmp_path):
+    model = calibrated(network(keras, BODIES["reshape"], (None, None, 3)))
+    assert_equals_litert(model, images(3, (7, 9, 3)), tmp_path / "m.tflite")
+    assert float_operators(tmp_path / "m.tflite") == ONLY_AT_THE_ENDS
+
+
+def test_integer_input_and_output(keras, tmp_path):
+    model, path = calibrated(small_net(keras)), tmp_path / "m.tflite"
+    qat.export(model, path, integer_io=True)
+    assert not float_operators(path)
+    interpreter = Interpreter(str(path))
+    (in_scale, in_zero), (out_scale, out_zero) = (
+        details[0]["quantization"]
+        for details in (interpreter.get_input_details(), interpreter.get_output_details())
+    )
+    codes = np.random.default_rng(0).integers(-60, 60, (16, 12, 12, 3)).astype(np.int8)
+    expected = model((codes.astype(np.float32) - in_zero) * in_scale)
+    np.testing.assert_allclose((run_litert(path, codes)[0] - float(out_zero)) * out_scale, expected, atol=1e-6)
+
+
+def test_refusals_leave_an_earlier_file_in_place(keras, tmp_path):
+    path = tmp_path / "m.tflite"
+    path.write_bytes(b"earlier")
+    diverged = calibrated(small_net(keras))
+    diverged.get_layer("head").bias.assign([0, 0, np.nan, 0])
+    for model, target, message in [
+        (qat.quantize_model(small_net(keras)), path, r"qat\.calibrate"),
+        (calibrated(small_net(keras), delay=10), path, "step 0 of its delay of 10"),
+        (diverged, path, "bias of head holds NaN"),
+        (calibrated(small_net(keras)), tmp_path / "missing/m.tflite", "cannot write"),
+        (calibrated(small_net(keras)), tmp_path, "cannot write"),
+    ]:
+        with pytest.raises(qat.QatError, match=message):
+            qat.export(model, target)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == b"earlier"
