@@ -12,7 +12,7 @@ SOURCES = Path("qat/kernels/cc")
 
 
 class BuildNativeOp(build_ext):
-    """Compiles a TensorFlow op library, which is no Python module, against the TensorFlow at hand."""
+    """Compiles a TensorFlow op library, not a Python module, for the TensorFlow at hand."""
 
     def get_ext_filename(self, fullname: str) -> str:
         """The name carries the TensorFlow version, so no other version ever loads the file."""

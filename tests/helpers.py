@@ -9,7 +9,9 @@ from ai_edge_litert.interpreter import Interpreter
 
 import qat
 
-OPERATOR_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+OPERATOR_NAMES = {
+    code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()
+}
 CLASSES = 4
 
 
@@ -91,7 +93,11 @@ def float_operators(path):
     return Counter(
         OPERATOR_NAMES[model.operatorCodes[op.opcodeIndex].builtinCode]
         for op in graph.operators
-        if any(graph.tensors[t].type == schema.TensorType.FLOAT32 for t in (*op.inputs, *op.outputs) if t >= 0)
+        if any(
+            graph.tensors[t].type == schema.TensorType.FLOAT32
+            for t in (*op.inputs, *op.outputs)
+            if t >= 0
+        )
     )
 
 

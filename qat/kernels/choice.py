@@ -35,3 +35,9 @@ def choose_backend(config: Config, device: str = "") -> Backend:
         raise QatError(f"backend is 'native', but {loaded}")
     _warn_once(loaded)
     return Portable()
+
+
+def describe_backend() -> str:
+    """What the default options run on here."""
+    native = isinstance(choose_backend(Config()), Native)
+    return f"native ({library.describe()})" if native else "portable"

@@ -17,7 +17,9 @@ from qat.rewriters.table import KINDS, Scale
 
 
 def _parameters(wrapped: Any, nodes: tuple[Node, ...]) -> list[dict[str, tf.Tensor]]:
-    tensors = [n.match.detail.tensors() if KINDS[n.match.kind].weighted else {} for n in nodes]
+    tensors: list[Any] = [
+        n.match.detail.tensors() if KINDS[n.match.kind].weighted else {} for n in nodes
+    ]
     values = wrapped.prune([], tensors)()
     for node, named in zip(nodes, values, strict=True):
         for name, value in named.items():

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -37,7 +38,8 @@ def skip_identities(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
-def constant(tensor: tf.Tensor) -> np.ndarray | None:
+def constant(tensor: tf.Tensor) -> Any:
+    """The tensor's value as an array, or None if it is not a constant."""
     value = tf.get_static_value(skip_identities(tensor))
     return None if value is None else np.asarray(value)
 
@@ -77,10 +79,13 @@ class Dataflow:
             self._consumers[name].append(op)
         if any(map(self.is_activation, op.inputs)):
             self._activations.update(tensor.name for tensor in op.outputs)
-        elif op.type == "Const" or op.type in VARIABLE_OPS:
+        elif op.type == "Const" or op.type in VARIABLE_OPS or self._of_parameters(op):
             self._parameters.add(op)
-        elif op.inputs and all(map(self.is_parameter, op.inputs)) and "Random" not in op.type:
-            self._parameters.add(op)
+
+    def _of_parameters(self, op: tf.Operation) -> bool:
+        return (
+            bool(op.inputs) and all(map(self.is_parameter, op.inputs)) and "Random" not in op.type
+        )
 
     def is_activation(self, tensor: tf.Tensor) -> bool:
         return tensor.name in self._activations
@@ -95,8 +100,8 @@ class Dataflow:
         """The network's ops that read the tensor's values. Losses and summaries do not count."""
         return self._consumers.get(tensor.name, [])
 
-    def sole_consumer(self, tensor: tf.Tensor, *types: str) -> tf.Operation | None:
-        """The op of one of these types that is all the network does with the tensor."""
+    def sole_consumer(self, tensor: tf.Tensor, *types: str) -> tf.Operation:
+        """The op of one of these types that is all the network does with the tensor, or None."""
         consumers = self.consumers(tensor)
         if len(consumers) == 1 and consumers[0].type in types and not self.is_output(tensor):
             return consumers[0]

@@ -1,7 +1,7 @@
 """Names layers by their place in the model. These keys are the checkpoint format.
 
 Op names change with clones and with every rebuild, so they play no part. A layer with a kernel is
-anchored at `<the kernel's key>`, or `<the kernel's key>@<n>` where that kernel is used again. Any
+anchored at `<the kernel's key>`, or `<the kernel's key>.<n>` where that kernel is used again. Any
 other op belongs to the last such layer before it. A key is the anchor and the last thing computed,
 numbered from its second time: `conv2d/kernel/relu`, `conv2d/kernel/add_1`. So a ReLU has the same
 key whether it is fused, or follows a dropout that only training has.
@@ -40,7 +40,7 @@ def assign_keys(
         stages = [match.kind, *match.fused]
         if KINDS[match.kind].weighted:
             anchor_of[op], stages[0] = len(anchors), "output"
-            anchors.append(_numbered(weight_key(match.detail.kernel), "@", counts))
+            anchors.append(_numbered(weight_key(match.detail.kernel), ".", counts))
         for stage in stages:
             keys[match] = _numbered(f"{anchors[anchor_of[op]]}/{stage}", "_", counts)
     return keys

@@ -127,7 +127,9 @@ class Lowering:
         match = node.match
         linear: Linear = match.detail
         geometry = linear.convolution
-        edge, geometry = (x.edge, geometry) if match.kind == "dense" else _padding_itself(x, geometry)
+        edge, geometry = (
+            (x.edge, geometry) if match.kind == "dense" else _padding_itself(x, geometry)
+        )
         layer = replace(
             linear.layer(linear.tensors()),
             convolution=geometry,

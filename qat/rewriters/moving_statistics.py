@@ -13,7 +13,6 @@ def feed_updates(
 ) -> None:
     """Hands the fused op's statistics to the model's own update ops, which idle once frozen."""
     for statistic, batch in ((norm.mean, output.mean), (norm.variance, output.variance)):
-        assert statistic.reported is not None and statistic.update is not None
         moving, update = statistic.moving, statistic.update
         reported = tf.stop_gradient(batch)
         reported.set_shape(statistic.reported.shape)

@@ -72,11 +72,19 @@ def test_files_that_cannot_be_loaded(keras, tmp_path):
     small_net(keras).save(tmp_path / "float.keras")
     qat.quantize_model(small_net(keras)).save(tmp_path / "m.keras")
     (tmp_path / "cut.keras").write_bytes((tmp_path / "m.keras").read_bytes()[:999])
-    with zipfile.ZipFile(tmp_path / "m.keras") as old, zipfile.ZipFile(tmp_path / "new.keras", "w") as new:
+    with (
+        zipfile.ZipFile(tmp_path / "m.keras") as old,
+        zipfile.ZipFile(tmp_path / "new.keras", "w") as new,
+    ):
         config = json.loads(old.read("config.json"))
         assert config["config"]["qat_format_version"] == 1
         config["config"]["qat_format_version"] = 2
         new.writestr("config.json", json.dumps(config))
-    for name, message in {"float": "float model", "cut": "cannot read", "none": "cannot read", "new": "upgrade qat"}.items():
+    for name, message in {
+        "float": "float model",
+        "cut": "cannot read",
+        "none": "cannot read",
+        "new": "upgrade qat",
+    }.items():
         with pytest.raises(qat.QatError, match=message):
             qat.load_model(tmp_path / f"{name}.keras")

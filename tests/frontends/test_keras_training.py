@@ -33,22 +33,34 @@ def test_fit_learns_and_leaves_the_float_model_alone(keras, backend):
     model, x = small_net(keras, "softmax"), images(256)
     before = model.get_weights()
     quantized = qat.quantize_model(model, backend=backend)
-    fit(quantized, x, labels(x), 150, keras.optimizers.Adam(0.03), "sparse_categorical_crossentropy")
+    fit(
+        quantized, x, labels(x), 150, keras.optimizers.Adam(0.03), "sparse_categorical_crossentropy"
+    )
     assert (quantized.predict(x, verbose=0).argmax(1) == labels(x)).mean() > 0.8
     assert int(quantized.qat_step) == 150
     np.testing.assert_equal(model.get_weights(), before)
     assert type(model).__name__ == "Functional"
 
 
-@pytest.mark.parametrize(("backend", "expected"), [("native", {"QatLayer": 4}), ("portable", {"Conv2D": 2, "DepthwiseConv2dNative": 1, "MatMul": 1})])
+@pytest.mark.parametrize(
+    ("backend", "expected"),
+    [
+        ("native", {"QatLayer": 4}),
+        ("portable", {"Conv2D": 2, "DepthwiseConv2dNative": 1, "MatMul": 1}),
+    ],
+)
 @pytest.mark.parametrize("options", [{}, {"delay": 5, "freeze_bn_delay": 9, "per_channel": False}])
-def test_one_forward_convolution_runs_for_each_in_the_float_model(keras, backend, expected, options, native_ops):
+def test_one_forward_convolution_runs_for_each_in_the_float_model(
+    keras, backend, expected, options, native_ops
+):
     model = small_net(keras)
     model.get_layer("stem").activity_regularizer = keras.regularizers.L2()  # Reads inside a layer.
     model = qat.quantize_model(model, backend=backend, **options)
     ops = executed_ops(tf.function(lambda x: (model(x, training=True), model.losses)), images())
     found = {op.replace("_MklNative", "").replace("_Mkl", ""): count for op, count in ops.items()}
-    assert {op: n for op, n in found.items() if any(s in op for s in ("Conv", "MatMul", "QatLayer"))} == expected
+    assert {
+        op: n for op, n in found.items() if any(s in op for s in ("Conv", "MatMul", "QatLayer"))
+    } == expected
 
 
 @BACKENDS
@@ -115,7 +127,10 @@ def test_a_wild_outlier_does_not_ruin_the_ranges(keras, first):
 
 @BACKENDS
 def test_frozen_batch_norm_keeps_its_statistics_and_equals_inference(keras, backend):
-    model, x = calibrated(without_dropout(small_net(keras)), freeze_bn_delay=2, backend=backend), images()
+    model, x = (
+        calibrated(without_dropout(small_net(keras)), freeze_bn_delay=2, backend=backend),
+        images(),
+    )
     norm = model.get_layer("stem_bn")
     history = []
     for _ in range(3):
@@ -140,7 +155,9 @@ def test_frozen_layers_regularizers_and_constraints_carry_over(keras):
             assert np.linalg.norm(ours - theirs) < 0.03 * np.linalg.norm(theirs)
     fit(quantized, x, np.ones([64, 10, 10, 1]))
     for index in (1, 2):
-        np.testing.assert_equal(quantized.layers[index].get_weights(), model.layers[index].get_weights())
+        np.testing.assert_equal(
+            quantized.layers[index].get_weights(), model.layers[index].get_weights()
+        )
     assert quantized.layers[-1].get_weights()[0].min() >= 0
 
 
@@ -152,7 +169,11 @@ def test_probabilities_train_as_logits_do(keras, ending):
 
     model, x = network(keras, body, [8]), images(shape=[8])
     y = np.eye(1000, dtype=np.float32)[:64]
-    loss = keras.losses.BinaryCrossentropy if ending == "sigmoid" else keras.losses.CategoricalCrossentropy
+    loss = (
+        keras.losses.BinaryCrossentropy
+        if ending == "sigmoid"
+        else keras.losses.CategoricalCrossentropy
+    )
     logits = calibrated(keras.Model(model.input, model.layers[1].output), x)
     probabilities = calibrated(model, x)
     expected = fit(logits, x, y, 3, loss=loss(from_logits=True))

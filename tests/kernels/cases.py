@@ -63,7 +63,9 @@ class Case:
         def step(tensors):
             source, target = self.grids()
             norm = [tensors.get(name) for name in BatchNorm._fields]
-            layer = Layer(self.convolution, tensors["kernel"], tensors.get("bias"), None, 1e-3, True)
+            layer = Layer(
+                self.convolution, tensors["kernel"], tensors.get("bias"), None, 1e-3, True
+            )
             layer = replace(
                 layer,
                 batch_norm=None if self.batch_norm == "none" else BatchNorm(*norm),
@@ -77,7 +79,9 @@ class Case:
             cotangent = tf.random.stateless_normal(tf.shape(y), [1, 2], mean=0.3)
             loss = tf.reduce_sum(y * cotangent) + (tf.reduce_sum(out.convolved**2) if tap else 0)
             names = [name for name in tensors if "moving" not in name and only in (name, None)]
-            gradients = tf.gradients(loss, [tensors[n] for n in names], unconnected_gradients="zero")
+            gradients = tf.gradients(
+                loss, [tensors[n] for n in names], unconnected_gradients="zero"
+            )
             results = {"y": y, "step": target.scale, "observed": out.rounded.observed}
             if self.batch_norm == "batch":
                 results |= {"mean": out.mean, "variance": out.variance}
@@ -91,7 +95,9 @@ def cases(draw):
     def pair(most):
         return draw(st.tuples(st.integers(1, most), st.integers(1, most)))
 
-    kind = draw(st.sampled_from(["conv", "pointwise", "depthwise", "multiplier", "groups", "dense"]))
+    kind = draw(
+        st.sampled_from(["conv", "pointwise", "depthwise", "multiplier", "groups", "dense"])
+    )
     channels = st.sampled_from([1, 3, 7, 8, 17, 24, 32, 65])
     inputs, outputs = draw(channels), draw(channels)
     convolution = Convolution()
@@ -104,7 +110,9 @@ def cases(draw):
         paddings = draw(st.sampled_from([(0, 0, 0, 0), (0, 1, 0, 1), (3, 0, 2, 4)]))
         depthwise = kind in ("depthwise", "multiplier")
         convolution = Convolution(depthwise, pair(3), dilations, draw(st.booleans()), paddings)
-        extent = [(k - 1) * d + 3 + more for k, d, more in zip(size, dilations, pair(12), strict=True)]
+        extent = [
+            (k - 1) * d + 3 + more for k, d, more in zip(size, dilations, pair(12), strict=True)
+        ]
         shape = (draw(st.integers(2, 4)), *extent, inputs * (2 if kind == "groups" else 1))
         last = {"conv": outputs, "depthwise": 1, "multiplier": 2, "groups": 2 * outputs}[kind]
         kernel = (*size, inputs, last)

@@ -21,7 +21,15 @@ def convolve(x, kernel, geometry):
     padded = np.pad(x, [(0, 0), *pads, (0, 0)])
     padded = padded.reshape(*padded.shape[:3], groups, -1)
     windows = {
-        tap: (slice(None), *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, n, s in zip(tap, geometry.dilations, counts, geometry.strides, strict=True)))
+        tap: (
+            slice(None),
+            *(
+                slice(k * d, k * d + (n - 1) * s + 1, s)
+                for k, d, n, s in zip(
+                    tap, geometry.dilations, counts, geometry.strides, strict=True
+                )
+            ),
+        )
         for tap in itertools.product(*map(range, given[:2]))
     }
     y = sum(np.einsum("nhwgi,igo->nhwgo", padded[at], kernel[tap]) for tap, at in windows.items())
@@ -63,7 +71,9 @@ def layer(case, cotangent):
         scale = scale if case.per_channel else scale.max()
         codes = np.rint(kernel * factor / scale)
         alive, own = codes.any(0), (np.abs(kernel).max(0) / top).clip(1e-12)
-        kernel = np.where(alive, codes * scale / np.where(alive, factor, 1), np.rint(kernel / own) * own)
+        kernel = np.where(
+            alive, codes * scale / np.where(alive, factor, 1), np.rint(kernel / own) * own
+        )
         folded_bias = np.rint(folded_bias / (input_scale * scale)) * input_scale * scale
         factor = factor * alive
     z, backward = convolve(x, kernel.reshape(case.kernel_shape), case.convolution)

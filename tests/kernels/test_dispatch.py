@@ -25,7 +25,9 @@ print("predicted", model.predict(np.ones([8, 4]), verbose=0).shape)
 
 def run(*arguments, cwd=ROOT, **environment):
     command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+    return subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize("isa", ONEDNN_LIMITS)
@@ -37,7 +39,7 @@ def test_each_instruction_set(isa, native_ops):
         pytest.skip("the other tests already run on it")
     script = (
         "import sys, pytest; from qat.kernels import library;"
-        "status = pytest.main(['-q', '-k', 'not raise and not finite', 'tests/kernels/test_native.py']);"
+        "status = pytest.main(['-k', 'not raise', 'tests/kernels/test_native.py']);"
         "print(library.describe()); sys.exit(status)"
     )
     result = run("-c", script, QAT_MAX_ISA=isa, ONEDNN_MAX_CPU_ISA=ONEDNN_LIMITS[isa])

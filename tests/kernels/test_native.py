@@ -1,4 +1,4 @@
-"""The native ops against the portable ones. test_dispatch.py reruns this on each instruction set."""
+"""The native ops against the portable ones. test_dispatch.py reruns it per instruction set."""
 
 from dataclasses import replace
 

@@ -23,11 +23,19 @@ def conv(layers, x, **options):
 
 
 BODIES = {
-    "strides": lambda L, x: L.DepthwiseConv2D(3, 2, "same", depth_multiplier=2)(conv(L, x, strides=(2, 1))),
-    "dilation": lambda L, x: L.DepthwiseConv2D(3, padding="same", dilation_rate=3)(conv(L, x, dilation_rate=2)),
+    "strides": lambda L, x: L.DepthwiseConv2D(3, 2, "same", depth_multiplier=2)(
+        conv(L, x, strides=(2, 1))
+    ),
+    "dilation": lambda L, x: L.DepthwiseConv2D(3, padding="same", dilation_rate=3)(
+        conv(L, x, dilation_rate=2)
+    ),
     "groups": lambda L, x: conv(L, conv(L, x), groups=2),
-    "pad": lambda L, x: L.MaxPool2D(3, 2)(L.ZeroPadding2D(1)(conv(L, L.ZeroPadding2D(((0, 1), (2, 0)))(x)))),
-    "average pool": lambda L, x: L.AveragePooling2D(2)(L.AveragePooling2D(3, 1, "same")(conv(L, x))),
+    "pad": lambda L, x: L.MaxPool2D(3, 2)(
+        L.ZeroPadding2D(1)(conv(L, L.ZeroPadding2D(((0, 1), (2, 0)))(x)))
+    ),
+    "average pool": lambda L, x: L.AveragePooling2D(2)(
+        L.AveragePooling2D(3, 1, "same")(conv(L, x))
+    ),
     "concat": lambda L, x: L.Concatenate()([conv(L, x, activation="relu"), conv(L, x)]),
     "add": lambda L, x: L.ReLU()(L.Add()([conv(L, x), conv(L, x, activation="relu")])),
     "broadcast": lambda L, x: conv(L, x) + L.GlobalAveragePooling2D(keepdims=True)(conv(L, x)),
@@ -76,7 +84,9 @@ def test_constant_biases_and_dead_channels(keras, per_channel, tmp_path):
     model.get_layer("bn").set_weights([gamma, np.full(6, 0.7), np.zeros(6), np.ones(6)])
     quantized = calibrated(model, per_channel=per_channel)
     assert_equals_litert(quantized, images(), tmp_path / "m.tflite")
-    np.testing.assert_allclose(run_litert(tmp_path / "m.tflite", images())[0][..., 1:3], 0.7, atol=0.03)
+    np.testing.assert_allclose(
+        run_litert(tmp_path / "m.tflite", images())[0][..., 1:3], 0.7, atol=0.03
+    )
 
 
 def test_the_files_integers_are_the_rounded_weights(keras, tmp_path):
@@ -126,7 +136,9 @@ def test_integer_input_and_output(keras, tmp_path):
     )
     codes = np.random.default_rng(0).integers(-60, 60, (16, 12, 12, 3)).astype(np.int8)
     expected = model((codes.astype(np.float32) - in_zero) * in_scale)
-    np.testing.assert_allclose((run_litert(path, codes)[0] - float(out_zero)) * out_scale, expected, atol=1e-6)
+    np.testing.assert_allclose(
+        (run_litert(path, codes)[0] - float(out_zero)) * out_scale, expected, atol=1e-6
+    )
 
 
 def test_refusals_leave_an_earlier_file_in_place(keras, tmp_path):

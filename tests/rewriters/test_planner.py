@@ -23,7 +23,9 @@ def test_the_printed_plan(keras):
 
 
 def test_keys_are_the_checkpoint_format(keras):
-    depthwise = "depthwise_conv2d/" + ("kernel" if keras.__name__ == "keras" else "depthwise_kernel")
+    depthwise = "depthwise_conv2d/" + (
+        "kernel" if keras.__name__ == "keras" else "depthwise_kernel"
+    )
     expected = [
         "conv2d/kernel/input",
         "conv2d/kernel/relu",
@@ -43,7 +45,7 @@ def test_each_call_site_of_a_shared_layer_has_its_own_range(keras):
         return shared(shared(x))
 
     keys = list(qat.quantize_model(network(keras, body)).qat_ranges)
-    assert keys == ["conv2d/kernel/input", "conv2d/kernel/output", "conv2d/kernel@1/output"]
+    assert keys == ["conv2d/kernel.1/output", "conv2d/kernel/input", "conv2d/kernel/output"]
 
 
 def test_an_unknown_op_stays_float_with_its_reason(keras):

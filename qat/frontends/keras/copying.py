@@ -1,19 +1,43 @@
 """Copies a Keras model with its weights."""
 
+import inspect
 from typing import Any
 
 from qat.errors import QatError
 from qat.frontends.keras.versions import version_of
 
 
-def _rebuilt(model: Any) -> Any:
+def _custom_objects(model: Any) -> dict[str, Any]:
+    """The user's classes and functions, which Keras looks up by name."""
     keras = version_of(model)
-    classes = {type(layer) for layer in keras.walk(model)}
-    custom = {c.__name__: c for c in classes if not c.__module__.startswith(f"{keras.package}.")}
-    with keras.module.utils.custom_object_scope(custom):
-        if type(model).__name__ in custom:  # Cloning would drop the class, and its train_step.
-            return type(model).from_config(model.get_config())
-        return keras.module.models.clone_model(model)
+    layers = list(keras.walk(model))
+    functions = [v for layer in layers for v in vars(layer).values() if inspect.isfunction(v)]
+    things: list[Any] = [*map(type, layers), *functions]
+    return {
+        thing.__name__: thing
+        for thing in things
+        if not (thing.__module__ or "").startswith(f"{keras.package}.")
+    }
+
+
+def _rebuilt(model: Any) -> Any:
+    keras, custom = version_of(model).module, _custom_objects(model)
+    copies: dict[int, Any] = {}  # Keeps a layer shared between nested models.
+
+    def copy(layer: Any) -> Any:
+        if id(layer) in copies:
+            return copies[id(layer)]
+        if type(layer) is keras.layers.Lambda:  # Its function seldom survives a config.
+            shape = layer._output_shape
+            new = type(layer)(layer.function, shape, layer.mask, layer.arguments, name=layer.name)
+        elif isinstance(layer, keras.Model) and type(layer).__name__ not in custom:
+            new = keras.models.clone_model(layer, clone_function=copy)
+        else:  # Cloning a subclass would drop the class, and its train_step.
+            new = type(layer).from_config(layer.get_config())
+        return copies.setdefault(id(layer), new)
+
+    with keras.utils.custom_object_scope(custom):
+        return copy(model)
 
 
 def copy_model(model: Any, build: Any) -> Any:

@@ -105,18 +105,19 @@ def _quantized_class(base: Any) -> type:
     return type(base)(Quantized.__name__, (Quantized, base), members)
 
 
+def _weight_name(key: str) -> str:
+    return "qat." + key.replace("/", ".")  # Keras 3 allows no slash in a name.
+
+
 def _convert(model: Any, state: State) -> Any:
     keras = version_of(model)
     weights = {
-        key: keras.add_state(
-            model, f"qat.{key.replace('/', '.').replace('@', '-')}", [STATE_SIZE], "float32"
-        )
+        key: keras.add_state(model, _weight_name(key), [STATE_SIZE], "float32")
         for key in state.range_keys
     }
-    step = keras.add_state(model, "qat.step", [], "int64")
-    keras.attach(model, qat_ranges=weights, qat_step=step)
-    object.__setattr__(model, "_qat_state", state)
-    object.__setattr__(model, "__class__", _quantized_class(type(model)))
+    step = keras.add_state(model, _weight_name("step"), [], "int64")
+    vars(model).update(qat_ranges=weights, qat_step=step, _qat_state=state)
+    object.__setattr__(model, "__class__", _quantized_class(model.__class__))
     keras.forget_traces(model)
     return model
 

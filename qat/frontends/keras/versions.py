@@ -32,13 +32,8 @@ class Keras:
         raise NotImplementedError
 
     def add_state(self, model: Any, name: str, shape: list[int], dtype: str) -> Any:
-        """Adds a zeroed, non-trainable weight to a model that is already built."""
+        """Adds a zeroed, non-trainable weight to a built model. Checkpoints know it by `name`."""
         raise NotImplementedError
-
-    def attach(self, model: Any, **weights: Any) -> None:
-        """Sets attributes, under whose names a tf.train.Checkpoint then finds the weights."""
-        for name, value in weights.items():
-            setattr(model, name, value)
 
     def copy_own_weights(self, source: Any, target: Any) -> None:
         for theirs, ours in zip(self.own_weights(source), self.own_weights(target), strict=True):
@@ -92,6 +87,7 @@ class Keras3(Keras):
             name=name,
         )
         model._tracker.locked = locked
+        model._track_trackable(weight, name)
         return weight
 
     def copy_own_weights(self, source: Any, target: Any) -> None:

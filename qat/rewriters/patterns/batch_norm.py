@@ -30,8 +30,8 @@ class Statistic:
     """A mean or variance. Only `moving` is set unless it is taken from the batch."""
 
     moving: tf.Tensor
-    reported: tf.Tensor | None = None  # What the update reads: the batch's value, or see `rate`.
-    update: tf.Operation | None = None
+    reported: tf.Tensor = None  # What the update reads: the batch's value, or see `rate`.
+    update: tf.Operation = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,7 +27,7 @@ def concat(op: tf.Operation, flow: Dataflow) -> Match:
 
 
 def dropout(op: tf.Operation, flow: Dataflow) -> Match | None:
-    """select(mask, x * gain, 0) leaves x on its grid, stretched by the gain, which is the detail."""
+    """select(mask, x * gain, 0) leaves x on its grid, stretched by the gain: the detail."""
     x, factor = split_operands(op, flow.is_activation) or op.inputs
     select, value = flow.sole_consumer(op.outputs[0], "SelectV2"), constant(factor)
     if select is None or value is None or value.size != 1 or not value > 0:

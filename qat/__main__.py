@@ -1,0 +1,3 @@
+from qat.cli.main import main
+
+main()

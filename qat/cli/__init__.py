@@ -1,0 +1,1 @@
+"""The `qat` command, a file per subcommand. TensorFlow loads only once one of them runs."""

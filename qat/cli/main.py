@@ -1,0 +1,43 @@
+"""Parses the command line and reports errors."""
+
+import argparse
+import os
+import sys
+
+from absl import app, logging
+from absl.flags import argparse_flags
+
+from qat.cli import demo
+from qat.errors import QatError
+
+COMMANDS = {"demo": demo}
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse_flags.ArgumentParser(
+        prog="qat",
+        description="Quantization-aware training for TensorFlow.",
+        inherited_absl_flags=None,
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, inherited_absl_flags=None
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser.parse_args(argv[1:])
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    logging.set_verbosity(logging.WARNING)
+    try:
+        arguments.run(arguments)
+    except QatError as error:
+        sys.exit(f"qat: {error}")
+
+
+def main() -> None:
+    arguments = _parse(sys.argv)
+    app.run(lambda _: _run(arguments), argv=sys.argv[:1])

@@ -1,0 +1,1 @@
+"""The small, real training run behind `qat demo`."""
