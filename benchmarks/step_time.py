@@ -22,6 +22,7 @@ TURNS = flags.DEFINE_integer("turns", 8, "How many turns each method gets.")
 def train(package: str, model_spec: str, method: str, clock: Clock) -> None:
     import tensorflow as tf
 
+    tf.get_logger().setLevel("ERROR")  # Keras complains about the waiting callback.
     if method == "tfmot":
         import tensorflow_model_optimization as tfmot
     keras = importlib.import_module(package)

@@ -10,17 +10,35 @@ from qat.config import Config, Rule
 from qat.errors import QatError
 
 if TYPE_CHECKING:
-    from qat.api import calibrate, export, load_model, plan, quantize_model
+    from qat.api import (
+        calibrate,
+        create_eval_graph,
+        create_training_graph,
+        experimental_create_eval_graph,
+        experimental_create_training_graph,
+        export,
+        export_frozen,
+        load_model,
+        plan,
+        quantize_model,
+        restore,
+    )
 
 __all__ = [
     "Config",
     "QatError",
     "Rule",
     "calibrate",
+    "create_eval_graph",
+    "create_training_graph",
+    "experimental_create_eval_graph",
+    "experimental_create_training_graph",
     "export",
+    "export_frozen",
     "load_model",
     "plan",
     "quantize_model",
+    "restore",
 ]
 
 

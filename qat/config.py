@@ -1,6 +1,7 @@
 """The options: frozen and validated."""
 
 import dataclasses
+import json
 import numbers
 import re
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,7 @@ _INTEGERS = {
 _CHOICES = {
     "skip": (False, True),
     "per_channel": (False, True),
+    "symmetric": (False, True),
     "backend": ("auto", "native", "portable"),
     "gradient_dtype": ("bfloat16", "float32"),
 }
@@ -80,6 +82,7 @@ class Config:
     weight_bits: int = 8
     activation_bits: int = 8
     per_channel: bool = True
+    symmetric: bool = False
     delay: int = 0
     freeze_bn_delay: int | None = None
     backend: str = "auto"
@@ -106,6 +109,12 @@ class Config:
     def from_dict(cls, options: dict[str, Any]) -> "Config":
         rules = [Rule(**rule) for rule in options.get("rules", ())]
         return cls().with_options(**{**options, "rules": rules})
+
+    def widths(self) -> str:
+        """The options that decide the grids, as a text to store and compare."""
+        names = ("weight_bits", "activation_bits", "per_channel", "symmetric", "rules")
+        options = self.to_dict()
+        return json.dumps({name: options[name] for name in names})
 
     def for_layer(self, path: str) -> LayerOptions:
         rule = self._first_rule(path) or Rule("")

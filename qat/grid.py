@@ -41,11 +41,18 @@ class Grid:
         return Grid(self.packed * tf.stack([factor, 1.0, 1.0, 1.0]))
 
 
-def activation_grids(low: tf.Tensor, high: tf.Tensor, bits: list[int]) -> tf.Tensor:
+def activation_grids(
+    low: tf.Tensor, high: tf.Tensor, bits: list[int], symmetric: bool = False
+) -> tf.Tensor:
     """The packed, active grids for vectors of ranges that include 0."""
     top_code = tf.constant([2.0**width - 1 for width in bits], tf.float64)
     low, high = tf.cast(low, tf.float64), tf.cast(high, tf.float64)
-    scale = tf.where(high - low < SMALLEST_RANGE, tf.ones_like(low), high - low) / top_code
+    high = tf.where(high - low < SMALLEST_RANGE, tf.ones_like(high), high)
+    if symmetric:
+        below, above = (top_code + 1) / 2, (top_code - 1) / 2
+        step = tf.maximum(-low / below, high / above)
+        low, high = -below * step, above * step
+    scale = (high - low) / top_code
     # The nudge settles ranges such as [-1, 1], whose zero point is a tie.
     zero_point = tf.minimum(tf.floor(-low / scale + (0.5 + 1e-6)), top_code)
     return tf.cast(tf.stack([scale, zero_point, top_code, tf.ones_like(low)], 1), tf.float32)

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from qat import tf_private
 from qat.errors import QatError
 
 STATE_SIZE = 4
+UNROUNDED = -1.0  # As `batches`: imported without a range, so evaluation leaves the tensor float.
 TRAINING_RATE = 0.05
 OUTLIER_FACTOR = 8.0
 NO_RANGES = "train the model for a step, or call qat.calibrate(model, batches)"
@@ -41,6 +43,25 @@ def observed_rows(table: tf.Tensor) -> tf.Tensor:
     return table[:, 2] > 0
 
 
+def widest(observations: tf.Tensor) -> tf.Tensor:
+    """Combines the [low, high] pairs along the first axis, keeping any NaN."""
+    return tf.reduce_max(observations * [-1.0, 1.0], 0) * [-1.0, 1.0]
+
+
+def across_replicas(observed: tf.Tensor) -> tf.Tensor:
+    """Gives every replica what all of them observed. tf.distribute has no minimum or maximum."""
+    context = tf.distribute.get_replica_context()
+    if context is None or context.num_replicas_in_sync == 1:
+        return observed
+    return widest(context.all_gather(observed[None], 0))
+
+
+def _own_copy(variable: tf.Variable) -> tf.Variable:
+    """Replicas compute the same update, so each writes its own copy, without another exchange."""
+    in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    return tf_private.local_copy(variable) if in_replica else variable
+
+
 @dataclass(frozen=True, eq=False)
 class Ranges:
     """A model's range variables by key, and its count of training steps."""
@@ -60,7 +81,7 @@ class Ranges:
     def write(self, keys: Sequence[str], table: tf.Tensor) -> list[tf.Operation]:
         rows = tf.unstack(table, len(keys))
         return [
-            self.variables[key].assign(row, read_value=False)
+            _own_copy(self.variables[key]).assign(row, read_value=False)
             for key, row in zip(keys, rows, strict=True)
         ]
 
@@ -69,4 +90,4 @@ class Ranges:
     ) -> list[tf.Operation]:
         """Ends a training step that began with the ranges in `table`."""
         writes = self.write(keys, updated(table, observed, TRAINING_RATE))
-        return [*writes, self.step.assign_add(1, read_value=False)]
+        return [*writes, _own_copy(self.step).assign_add(1, read_value=False)]

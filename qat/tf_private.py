@@ -71,3 +71,32 @@ def captured(placeholder: tf.Tensor) -> tf.Tensor:
             break
         tensor = outer
     return tensor
+
+
+def local_copy(variable: tf.Variable) -> tf.Variable:
+    """The current replica's copy of a distributed variable."""
+    return variable._get() if hasattr(variable, "_get") else variable
+
+
+def set_attribute(op: tf.Operation, name: str, **value: Any) -> None:
+    op._set_attr(name, tf.compat.v1.AttrValue(**value))
+
+
+def in_control_flow(op: tf.Operation) -> bool:
+    """Whether the op is inside a TF1 `cond` or `while_loop`."""
+    return op._control_flow_context is not None
+
+
+def saved_as(variable: tf.Variable) -> tuple[str, str]:
+    """A TF1 variable's name in checkpoints, and which part of that tensor it is, if only a part."""
+    part = variable._save_slice_info
+    return (part.full_name, part.spec) if part else (variable.op.name, "")
+
+
+def track(parent: Any, name: str, child: Any) -> None:
+    """Makes `child` part of the parent's checkpoints, without setting an attribute."""
+    parent._track_trackable(child, name)
+
+
+def untrack(parent: Any, name: str) -> None:
+    parent._delete_tracking(name)

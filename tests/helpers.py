@@ -1,5 +1,7 @@
 """Small models, and LiteRT's interpreter as the independent judge."""
 
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -108,3 +110,18 @@ def executed_ops(function, *arguments):
     with context.collect_graphs() as graphs:
         function(*arguments)
     return Counter(node.op for graph in graphs for node in graph.node)
+
+
+def run_qat(*arguments, fails=False, **options):
+    """Runs the command, and returns all that it printed."""
+    command = [sys.executable, "-m", "qat", *map(str, arguments)]
+    result = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
+    assert (result.returncode != 0) == fails, result.stdout[-3000:]
+    return result.stdout
+
+
+def saved_values(checkpoint):
+    reader = tf.train.load_checkpoint(str(checkpoint))
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}

@@ -4,13 +4,12 @@ import argparse
 import os
 import sys
 
-from absl import app, logging
 from absl.flags import argparse_flags
 
-from qat.cli import demo
+from qat.cli import checkpoint, demo, export, run
 from qat.errors import QatError
 
-COMMANDS = {"demo": demo}
+COMMANDS = {"demo": demo, "run": run, "export": export, "checkpoint": checkpoint}
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -29,15 +28,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv[1:])
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def main() -> None:
+    arguments = _parse(sys.argv)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    logging.set_verbosity(logging.WARNING)
     try:
         arguments.run(arguments)
     except QatError as error:
         sys.exit(f"qat: {error}")
-
-
-def main() -> None:
-    arguments = _parse(sys.argv)
-    app.run(lambda _: _run(arguments), argv=sys.argv[:1])

@@ -1,6 +1,6 @@
 """A quantized model as calibration and export see it, whichever front end it came from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,10 +9,28 @@ import tensorflow as tf
 from qat.ranges import Ranges
 from qat.rewriters.plan import Plan
 
+DETECTION_OP = "TFLite_Detection_PostProcess"
+
+
+class CustomOp(NamedTuple):
+    """An op that only LiteRT has, such as detection post-processing. It gives float32 outputs."""
+
+    name: str
+    attributes: dict[str, bool | int | float]
+    outputs: Sequence[str]
+
+    @classmethod
+    def detection(cls, attributes: Mapping[str, Any]) -> "CustomOp":
+        """From TensorFlow's AttrValues."""
+        public = {name: value for name, value in attributes.items() if not name.startswith("_")}
+        values = {name: getattr(value, value.WhichOneof("value")) for name, value in public.items()}
+        return cls(DETECTION_OP, values, ("boxes", "classes", "scores", "count"))
+
 
 class Traced(NamedTuple):
     plan: Plan
     outputs: dict[str, tf.Tensor]  # Of the float model, by name.
+    ending: CustomOp | None = None  # Takes those outputs, and gives the file its own.
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,4 +48,7 @@ class Program:
             traces.append(self.trace(inputs))
             return list(traces[0].outputs.values())
 
-        return tf.compat.v1.wrap_function(body, tf.nest.flatten(self.input_specs)), traces[0]
+        # Other names than the inputs', which an imported graph may use for its own nodes.
+        flat = tf.nest.flatten(self.input_specs)
+        specs = [tf.TensorSpec(spec.shape, spec.dtype, "qat_input") for spec in flat]
+        return tf.compat.v1.wrap_function(body, specs), traces[0]

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from qat import tf_private
-from qat.ranges import Ranges
-from qat.rewriters.dataflow import Dataflow
-from qat.rewriters.lowering import Lowering
+from qat.ranges import Ranges, across_replicas
+from qat.rewriters.dataflow import Dataflow, needed_for
+from qat.rewriters.lowering import Lowering, backend_for
 from qat.rewriters.phase import inference_phase, training_phase
 from qat.rewriters.plan import Plan
 
@@ -54,7 +54,8 @@ def trace(
     with _functions_inlined():
         results = call()
     region = graph.get_operations()[start:]
-    return results, Dataflow(region, inputs, symbolic(results.outputs)), region
+    outputs = symbolic(results.outputs)
+    return results, Dataflow(needed_for(outputs, region), inputs, outputs), region
 
 
 def after_backward(
@@ -95,10 +96,11 @@ def call_rewritten(
         phase = (training_phase if training else inference_phase)(plan, table, step)
         old = {tensor.name: tensor for tensor in symbolic(results) if tensor.dtype.is_floating}
         sources = _from_outside(region, list(old.values()))
-        lowering = Lowering(plan, phase, list(old.values()))
+        with tf.name_scope("qat"):
+            lowering = Lowering(plan, phase, backend_for(plan), list(old.values()))
         new = [lowering.resolve(tensor) for tensor in old.values()]
         if training:
-            observed = lowering.observed()
+            observed = across_replicas(lowering.observed())
             new = after_backward(new, lambda: ranges.commit(keys, table, observed))
         else:
             new = tf.identity_n(new)  # A tape needs outputs that are neither inputs nor the same.

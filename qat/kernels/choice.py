@@ -20,14 +20,13 @@ def _warn_once(reason: str) -> None:
 
 
 def choose_backend(config: Config, device: str = "") -> Backend:
-    """`device` is that of the ops being replaced; if empty, TensorFlow prefers a GPU."""
+    """`device` is that of the ops being replaced. Ops end up on a GPU only if there is one."""
     # A saved model must load without qat, and XLA cannot compile the native op.
     if config.backend == "portable" or tf_private.is_saving() or tf_private.is_compiling():
         return Portable()
-    if config.backend == "auto":
-        kind = tf.DeviceSpec.from_string(device).device_type
-        if kind != "CPU" and (kind or tf.config.get_visible_devices("GPU")):
-            return Portable()
+    on_cpu = tf.DeviceSpec.from_string(device).device_type == "CPU"
+    if config.backend == "auto" and not on_cpu and tf.config.get_visible_devices("GPU"):
+        return Portable()
     loaded = library.load()
     if not isinstance(loaded, str):
         return Native(config.gradient_dtype)

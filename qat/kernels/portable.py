@@ -1,7 +1,8 @@
 """The quantized ops in stock TensorFlow: the definition that the native ops are tested against.
 
 An edge's data is a float32 tensor of codes less their zero point. No op branches on the phase:
-an inactive grid has scale 1, and selects the unrounded values.
+an inactive grid has scale 1, and selects the unrounded values. Unlike the native ops, these
+also take a mix of active and inactive grids.
 """
 
 import tensorflow as tf
@@ -24,7 +25,7 @@ def _round(steps: tf.Tensor, target: Grid, bounds: Bounds) -> Rounded:
     clipped = tf.clip_by_value(code, -target.zero_point, target.top_code - target.zero_point)
     passes = (fixed > low) & (fixed < high) & (tf.equal(code, clipped) | ~target.active)
     zero = steps - fixed  # Carries the gradient, and is NaN where `steps` is not finite.
-    data = tf.where(target.active, clipped, clamped) + tf.where(passes, zero, 0.0)
+    data = tf.add(tf.where(target.active, clipped, clamped), tf.where(passes, zero, 0.0), "codes")
     grid = target.stretched(1 + tf.reduce_sum(tf.stop_gradient(zero)))
     extremes = [tf.minimum(tf.reduce_min(clamped), 0), tf.maximum(tf.reduce_max(clamped), 0)]
     return Rounded(Edge(data, grid), tf.stack(extremes) * grid.scale)
@@ -42,7 +43,8 @@ class Portable:
         ratios = tf.stack([a.grid.scale, b.grid.scale]) / target.scale
         total = a.data * ratios[0] + b.data * ratios[1]
         largest = tf.reduce_max(ratios)
-        fixed_point = target.active & (largest >= 2.0**-10) & (largest < 2.0**8)
+        active = a.grid.active & b.grid.active & target.active
+        fixed_point = active & (largest >= 2.0**-10) & (largest < 2.0**8)
         exponent = tf.bitwise.right_shift(tf.bitcast(largest, tf.int32), 23) - 127
         shift = tf.clip_by_value(20 - exponent, 1, 30)
         unit = tf.bitwise.left_shift(1, shift)
@@ -68,8 +70,9 @@ class Portable:
         """Convolves once, with the codes of the unfolded kernel, and folds in the epilogue."""
         kernel, folded = layer.kernel_by_channel(), layer.folded()
         weights = weight_grid(kernel, folded, x.grid.scale, layer.weight_bits, layer.per_channel)
-        step = tf.where(target.active, weights.step, 1.0)
-        codes = tf.where(target.active, weights.codes(kernel), kernel)
+        rounding = x.grid.active | target.active
+        step = tf.where(rounding, weights.step, 1.0)
+        codes = tf.where(rounding, weights.codes(kernel), kernel)
         codes = tf.reshape(_with_gradient_of(kernel / step, codes), layer.kernel.shape)
         accumulator = convolve(x.data, codes, layer.convolution)
         unit = x.grid.scale * step
@@ -100,6 +103,6 @@ class Portable:
             # What the device computes: an int32 accumulator and bias, then one float32 multiply.
             biased = accumulator * weights.sign + weights.bias_codes(folded, x.grid.scale)
             deployed = biased * (x.grid.scale * weights.scale / target.scale)
-            as_deployed = target.active & tf.logical_not(batch_statistics)
+            as_deployed = x.grid.active & target.active & tf.logical_not(batch_statistics)
             steps = _with_gradient_of(steps, tf.where(as_deployed, deployed, steps))
         return LayerOutput(_round(steps, target, layer.bounds), mean, variance, accumulator * unit)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import flexbuffers
 
 Op = schema.BuiltinOperator
 SIGNATURE = "serving_default"
@@ -102,6 +103,20 @@ class Builder:
             operator.builtinOptions = settings
         self._graph.operators.append(operator)
         return output
+
+    def custom_operator(
+        self,
+        name: str,
+        attributes: Mapping[str, Any],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+    ) -> None:
+        codes = self._model.operatorCodes
+        codes.append(schema.OperatorCodeT(Op.CUSTOM, name, 1, Op.CUSTOM))
+        settings = np.frombuffer(flexbuffers.Dumps(dict(attributes)), np.uint8)
+        self._graph.operators.append(
+            schema.OperatorT(len(codes) - 1, list(inputs), list(outputs), customOptions=settings)
+        )
 
     def _code_of(self, operator: schema.OperatorT) -> int:
         code = self._model.operatorCodes[operator.opcodeIndex]

@@ -44,6 +44,8 @@ def computed_operands(node: Node) -> list[tf.Tensor]:
     if match.kind == "reshape" and match.output.shape.as_list().count(None) > 1:
         op = match.ops[-1]
         return [op.inputs[1]] if op.type == "Reshape" else []
+    if match.kind.startswith("resize") and None in match.output.shape[1:3]:
+        return [match.ops[-1].inputs[1]]
     return []
 
 
@@ -152,6 +154,17 @@ def _reshape(site: Site) -> None:
         site.emit(Op.EXPAND_DIMS, 1, site.indices("axis", tf.get_static_value(op.inputs[1])))
 
 
+def _resize(code: int, name: str) -> Callable[[Site], None]:
+    def emit(site: Site) -> None:
+        how, size = site.node.match.detail, site.node.match.output.shape[1:3].as_list()
+        settings = options(
+            name, alignCorners=how.align_corners, halfPixelCenters=how.half_pixel_centers
+        )
+        site.emit(code, 3, *(site.operands or [site.indices("size", size)]), settings=settings)
+
+    return emit
+
+
 EMITTERS: dict[str, Callable[[Site], None]] = {
     "conv": _convolution,
     "depthwise_conv": _convolution,
@@ -164,6 +177,8 @@ EMITTERS: dict[str, Callable[[Site], None]] = {
     "max": _reduction(Op.REDUCE_MAX),
     "max_pool": _pool(Op.MAX_POOL_2D),
     "average_pool": _pool(Op.AVERAGE_POOL_2D),
+    "resize_bilinear": _resize(Op.RESIZE_BILINEAR, "ResizeBilinear"),
+    "resize_nearest": _resize(Op.RESIZE_NEAREST_NEIGHBOR, "ResizeNearestNeighbor"),
     "concat": lambda site: site.emit(
         Op.CONCATENATION, 2, settings=options("Concatenation", axis=site.node.match.detail)
     ),

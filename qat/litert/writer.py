@@ -38,7 +38,7 @@ class Writer:
         self, wrapped: Any, traced: Traced, inputs: dict[str, tf.Tensor], table: tf.Tensor
     ):
         self._plan, self._inputs, self._outputs = traced.plan, inputs, traced.outputs
-        nodes = self._plan.nodes
+        self._ending, nodes = traced.ending, self._plan.nodes
         self._grids = grids(self._plan, table, True)
         self._parameters = _parameters(wrapped, nodes)
         needed = [entrance.tensor for entrance in self._plan.entrances]
@@ -74,7 +74,7 @@ class Writer:
         produced = {node.match.output.name for node in self._plan.nodes}
         outputs = {}
         for name, tensor in self._outputs.items():
-            if integer_io and tensor.dtype.is_floating:
+            if integer_io and tensor.dtype.is_floating and not self._ending:
                 if tensor.name not in produced:
                     raise _no_integers("output", name)
                 outputs[name] = self._integers[tensor.name]
@@ -82,6 +82,12 @@ class Writer:
                 outputs[name] = self._plain_tensor(name, tensor)
         for name in sorted(produced & self._plain.keys()):
             builder.operator(Op.DEQUANTIZE, 2, [self._integers[name]], self._plain[name])
+        if ending := self._ending:
+            results = {name: builder.tensor(name, [], "float32") for name in ending.outputs}
+            builder.custom_operator(
+                ending.name, ending.attributes, [*outputs.values()], [*results.values()]
+            )
+            outputs = results
         return builder.finish(inputs, outputs)
 
     def _plain_tensor(self, name: str, tensor: tf.Tensor) -> int:

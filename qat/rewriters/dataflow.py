@@ -44,30 +44,31 @@ def constant(tensor: tf.Tensor) -> Any:
     return None if value is None else np.asarray(value)
 
 
+def needed_for(outputs: Sequence[tf.Tensor], region: Sequence[tf.Operation]) -> list[tf.Operation]:
+    """The ops of `region` that `outputs` depend on."""
+    inside = set(region)
+    starts = (tensor.op for tensor in outputs)
+    needed = set(reachable(starts, lambda op: producers(op) if op in inside else ()))
+    return [op for op in region if op in needed]
+
+
 class Dataflow:
-    """The ops among `region` that `outputs` depend on, sorted into three kinds.
+    """Sorts the tensors of `ops`, which are in the order of their making, into three kinds.
 
     An activation depends on the values of `inputs`. A parameter depends on variables and constants
-    alone. The rest, such as shapes and random masks, is neither.
+    alone. The rest, such as shapes and random masks, is neither. No fusion reaches past `outputs`.
     """
 
     def __init__(
         self,
-        region: Sequence[tf.Operation],
+        ops: Sequence[tf.Operation],
         inputs: Sequence[tf.Tensor],
-        outputs: Sequence[tf.Tensor],
+        outputs: Sequence[tf.Tensor] = (),
     ) -> None:
-        inside = set(region)
-        live = set(
-            reachable(
-                (tensor.op for tensor in outputs), lambda op: producers(op) if op in inside else ()
-            )
-        )
-        self.ops = [op for op in region if op in live]
-        self.outputs = list(outputs)
+        self.ops = ops
         self._output_names = {tensor.name for tensor in outputs}
         self._activations = {tensor.name for tensor in inputs}
-        self._parameters = {op for op in live - inside if op.type == "Const"}
+        self._parameters: set[tf.Operation] = set()
         self._consumers: dict[str, list[tf.Operation]] = defaultdict(list)
         for op in self.ops:
             self._classify(op)
@@ -79,7 +80,7 @@ class Dataflow:
             self._consumers[name].append(op)
         if any(map(self.is_activation, op.inputs)):
             self._activations.update(tensor.name for tensor in op.outputs)
-        elif op.type == "Const" or op.type in VARIABLE_OPS or self._of_parameters(op):
+        elif op.type in VARIABLE_OPS or self._of_parameters(op):
             self._parameters.add(op)
 
     def _of_parameters(self, op: tf.Operation) -> bool:
@@ -91,7 +92,8 @@ class Dataflow:
         return tensor.name in self._activations
 
     def is_parameter(self, tensor: tf.Tensor) -> bool:
-        return tensor.op in self._parameters and not self.is_activation(tensor)
+        known = tensor.op in self._parameters or tensor.op.type == "Const"
+        return known and not self.is_activation(tensor)
 
     def is_output(self, tensor: tf.Tensor) -> bool:
         return tensor.name in self._output_names

@@ -12,6 +12,9 @@ from qat.rewriters.dataflow import Dataflow, producers, reachable
 from qat.rewriters.match import Match
 from qat.rewriters.table import KINDS, Scale
 
+# Where a graph goes on into losses or postprocessing, only these follow the last kernels.
+_TAIL = frozenset({"identity", "reshape", "concat", "add"})
+
 
 def _kernel_ops(matches: Sequence[Match]) -> list[tf.Operation]:
     return [match.ops[-1] for match in matches if KINDS[match.kind].weighted]
@@ -20,6 +23,15 @@ def _kernel_ops(matches: Sequence[Match]) -> list[tf.Operation]:
 def before_kernels(matches: Sequence[Match]) -> set[tf.Operation]:
     """The ops that some layer with a kernel depends on."""
     return set(reachable(_kernel_ops(matches), producers))
+
+
+def after_kernels(matches: Sequence[Match], flow: Dataflow) -> set[tf.Operation]:
+    """The ops that depend on the values of some layer with a kernel."""
+
+    def ahead(op: tf.Operation) -> list[tf.Operation]:
+        return [reader for output in op.outputs for reader in flow.consumers(output)]
+
+    return set(reachable(_kernel_ops(matches), ahead))
 
 
 def _wanted(candidates: Sequence[Match]) -> set[str]:
@@ -33,15 +45,10 @@ def _wanted(candidates: Sequence[Match]) -> set[str]:
     return wanted
 
 
-def left_float(candidates: Sequence[Match], flow: Dataflow) -> dict[Match, str]:
+def left_float(candidates: Sequence[Match], flow: Dataflow, open_ended: bool) -> dict[Match, str]:
     """The candidates that are better left float, with the reason."""
-    wanted = _wanted(candidates)
-    features = set(
-        reachable(
-            _kernel_ops(candidates),
-            lambda op: [reader for output in op.outputs for reader in flow.consumers(output)],
-        )
-    )
+    wanted, features = _wanted(candidates), after_kernels(candidates, flow)
+    inner = before_kernels(candidates)
     fixed: dict[str, object] = {}  # The fixed grid, or None, of each tensor that is quantized.
     reasons = {}
     for match in candidates:
@@ -50,7 +57,13 @@ def left_float(candidates: Sequence[Match], flow: Dataflow) -> dict[Match, str]:
             tensor.name in wanted or tensor.op in features for tensor in match.inputs
         )
         grids = {fixed.get(name) for name in names}
-        if not (continues or all(name in wanted for name in names)):
+        if (
+            open_ended
+            and match.ops[-1] not in inner
+            and not (match.kind in _TAIL and all(name in fixed for name in names))
+        ):
+            reasons[match] = "it comes after the network"
+        elif not (continues or all(name in wanted for name in names)):
             reasons[match] = "its input is float"
         elif not (continues or kind.weighted or match.output.name in wanted):
             reasons[match] = "its input and its consumers are float"

@@ -7,15 +7,17 @@ numbered from its second time: `conv2d/kernel/relu`, `conv2d/kernel/add_1`. So a
 key whether it is fused, or follows a dropout that only training has.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from qat.rewriters.dataflow import Dataflow
+from qat.rewriters.dataflow import Dataflow, reachable
+from qat.rewriters.extent import after_kernels, before_kernels
 from qat.rewriters.match import Match
 from qat.rewriters.table import KINDS
 
+CONSTANT = "constant"  # The key of a kernel that is no variable.
 START = "start"  # The anchor of ops that come before any kernel.
 
 
@@ -24,13 +26,36 @@ def _numbered(name: str, separator: str, counts: Counter[str]) -> str:
     return name if counts[name] == 1 else f"{name}{separator}{counts[name] - 1}"
 
 
+def _unconnected_parts(
+    matches: Sequence[Match], flow: Dataflow
+) -> dict[tf.Operation, tf.Operation]:
+    """Labels each op between kernels with the first of its part. Inputs and losses join none."""
+    inner = before_kernels(matches) & after_kernels(matches, flow)
+
+    def neighbours(op: tf.Operation) -> list[tf.Operation]:
+        behind = [tensor.op for tensor in op.inputs if op in flow.consumers(tensor)]
+        ahead = [reader for output in op.outputs for reader in flow.consumers(output)]
+        return [other for other in (*behind, *ahead) if other in inner]
+
+    first: dict[tf.Operation, tf.Operation] = {}
+    for op in flow.ops:
+        if op in inner and op not in first:
+            first.update(dict.fromkeys(reachable([op], neighbours), op))
+    return first
+
+
 def assign_keys(
-    matches: Sequence[Match], flow: Dataflow, weight_key: Callable[[tf.Tensor], str]
+    matches: Sequence[Match],
+    flow: Dataflow,
+    weight_key: Callable[[tf.Tensor], str],
+    has_clones: bool,
 ) -> dict[Match, str]:
+    """Clones of one network get the same keys."""
+    clone_of = _unconnected_parts(matches, flow) if has_clones else {}
     ending_at = {match.ops[-1]: match for match in matches}
     anchors = [START]
     anchor_of: dict[tf.Operation, int] = {}
-    counts: Counter[str] = Counter()
+    counts: dict[object, Counter[str]] = defaultdict(Counter)  # By clone, or by anchor.
     keys = {}
     for op in flow.ops:
         behind = (anchor_of.get(t.op, 0) for t in op.inputs if flow.is_activation(t))
@@ -40,9 +65,11 @@ def assign_keys(
         stages = [match.kind, *match.fused]
         if KINDS[match.kind].weighted:
             anchor_of[op], stages[0] = len(anchors), "output"
-            anchors.append(_numbered(weight_key(match.detail.kernel), ".", counts))
+            anchors.append(
+                _numbered(weight_key(match.detail.kernel), ".", counts[clone_of.get(op)])
+            )
         for stage in stages:
-            keys[match] = _numbered(f"{anchors[anchor_of[op]]}/{stage}", "_", counts)
+            keys[match] = _numbered(f"{anchors[anchor_of[op]]}/{stage}", "_", counts[anchor_of[op]])
     return keys
 
 

@@ -4,8 +4,10 @@ New ops are added and readers are pointed at them. What is left of the float lay
 reader, and TensorFlow prunes it.
 """
 
+import contextlib
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,7 +16,8 @@ import tensorflow as tf
 
 from qat.grid import INT8_OFFSET, Grid
 from qat.kernels.choice import choose_backend
-from qat.kernels.interface import LARGEST_WINDOW, Convolution, Edge, Rounded, Window
+from qat.kernels.interface import LARGEST_WINDOW, Backend, Convolution, Edge, Rounded, Window
+from qat.ranges import widest
 from qat.rewriters.editing import redirect
 from qat.rewriters.moving_statistics import feed_updates
 from qat.rewriters.patterns.linear import Linear
@@ -26,12 +29,34 @@ from qat.rewriters.values import Value
 Geometry = TypeVar("Geometry", Convolution, Window)
 
 
-class Lowering:
-    """Does the rewrite when constructed. `kept` are tensors that the caller will `resolve`."""
+def backend_for(plan: Plan) -> Backend:
+    return choose_backend(plan.config, plan.nodes[0].match.ops[0].device)
 
-    def __init__(self, plan: Plan, phase: Phase, kept: Sequence[tf.Tensor] = ()) -> None:
-        self._plan, self._phase = plan, phase
-        self._backend = choose_backend(plan.config, plan.nodes[0].match.ops[0].device)
+
+def placed_like(op: tf.Operation) -> contextlib.AbstractContextManager[object]:
+    return op.graph.device(op.device) if op.device else contextlib.nullcontext()
+
+
+def _named(key: str) -> contextlib.AbstractContextManager[object]:
+    return tf.name_scope(re.sub(r"[^A-Za-z0-9_./-]", "_", key))
+
+
+class Lowering:
+    """Does the rewrite when constructed.
+
+    `kept` are tensors that the caller will `resolve`. Every quantized tensor that is kept or has
+    readers outside the plan goes through `on_exit`.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        phase: Phase,
+        backend: Backend,
+        kept: Sequence[tf.Tensor] = (),
+        on_exit: Callable[[tf.Tensor], tf.Tensor] = lambda tensor: tensor,
+    ) -> None:
+        self._plan, self._phase, self._backend = plan, phase, backend
         self._kept = {tensor.name for tensor in kept}
         self._values: dict[str, Value] = {}
         self._replacements: dict[str, tf.Tensor] = {}
@@ -42,16 +67,19 @@ class Lowering:
             [op for op in n.match.output.consumers() if op not in planned] for n in plan.nodes
         ]
 
-        with tf.name_scope("qat"):
-            for tensor, key in plan.entrances:
-                rounded = self._backend.quantize(tensor, self._grid(tensor))
-                self._values[tensor.name] = self._observe(key, tensor, rounded)
-            for node, readers in zip(plan.nodes, outside, strict=True):
-                output = node.match.output
-                value = self._values[output.name] = self._lower(node)
+        for tensor, key in plan.entrances:
+            with placed_like(tensor.op), _named(key):
+                rounded = backend.quantize(tensor, self._grid(tensor))
+            self._values[tensor.name] = self._observe(key, tensor, rounded)
+        for node, readers in zip(plan.nodes, outside, strict=True):
+            output = node.match.output
+            with placed_like(output.op), _named(node.key):
+                # TF1 batch norm hangs its updates on the next op, which may be one of these.
+                controls = [control for op in node.match.ops for control in op.control_inputs]
+                value = self._values[output.name] = self._lower(node).after(controls)
                 if readers or output.name in self._kept:
-                    self._replacements[output.name] = value.floats
-                    redirect(readers, output, value.floats)
+                    self._replacements[output.name] = on_exit(value.floats)
+                    redirect(readers, output, self._replacements[output.name])
 
     def resolve(self, tensor: tf.Tensor) -> tf.Tensor:
         """What stands for one of the `kept` tensors now."""
@@ -59,7 +87,8 @@ class Lowering:
 
     def observed(self) -> tf.Tensor:
         """This run's [low, high] for each of the plan's range keys."""
-        return tf.stack([_union(self._observed[key]) for key in self._plan.range_keys])
+        seen = [self._observed[key] for key in self._plan.range_keys]
+        return tf.stack([widest(tf.stack(some)) if len(some) > 1 else some[0] for some in seen])
 
     def _grid(self, tensor: tf.Tensor) -> Grid:
         return self._phase.grids[self._plan.quantizers[tensor.name]]
@@ -118,6 +147,8 @@ class Lowering:
         elif match.kind == "average_pool":
             nudged = _away_from_ties(match.output, grid, np.prod(match.detail.size))
             value = self._value(match.output, self._backend.quantize(nudged, grid))
+        elif match.kind == "resize_bilinear":
+            value = self._value(match.output, self._backend.quantize(match.output, grid))
         elif match.kind == "pad" and len(match.detail) == 4 and not match.detail[::3].any():
             value.unpadded = inputs[0], tuple(match.detail[1:3].reshape(-1).tolist())
         value.stretch = stretch
@@ -167,12 +198,6 @@ def _padding_itself(x: Value, geometry: Geometry) -> tuple[Edge, Geometry]:
     if x.unpadded is None or any(geometry.paddings):
         return x.edge, geometry
     return x.unpadded[0].edge, replace(geometry, paddings=x.unpadded[1])
-
-
-def _union(ranges: list[tf.Tensor]) -> tf.Tensor:
-    if len(ranges) == 1:
-        return ranges[0]
-    return tf.reduce_max(tf.stack(ranges) * [-1.0, 1.0], 0) * [-1.0, 1.0]
 
 
 def _away_from_ties(average: tf.Tensor, grid: Grid, window: int) -> tf.Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from qat.grid import Grid, activation_grids, switched
-from qat.ranges import NO_RANGES, observed_rows
+from qat.ranges import NO_RANGES, UNROUNDED, observed_rows
 from qat.rewriters.plan import Plan, Quantizer
 
 
@@ -26,8 +26,11 @@ def grids(plan: Plan, table: tf.Tensor, active: tf.Tensor | bool) -> dict[Quanti
     members = [[row[key] for key in (quantizer.keys * most)[:most]] for quantizer in ranged]
     bounds = tf.gather(table, members)
     low, high = tf.reduce_min(bounds[:, :, 0], 1), tf.reduce_max(bounds[:, :, 1], 1)
-    packed = activation_grids(low, high, [quantizer.bits for quantizer in ranged])
-    rows = tf.unstack(switched(packed, active), len(ranged))
+    packed = activation_grids(
+        low, high, [quantizer.bits for quantizer in ranged], plan.config.symmetric
+    )
+    rounded = tf.reduce_all(tf.not_equal(bounds[:, :, 2:3], UNROUNDED), 1)
+    rows = tf.unstack(switched(packed, rounded & active), len(ranged))
     result = {quantizer: Grid(one) for quantizer, one in zip(ranged, rows, strict=True)}
     for quantizer in quantizers:
         if quantizer.fixed:
@@ -44,7 +47,7 @@ def training_phase(plan: Plan, table: tf.Tensor, step: tf.Tensor) -> Phase:
 
 def inference_phase(plan: Plan, table: tf.Tensor, step: tf.Tensor) -> Phase:
     active = step >= plan.config.delay
-    ready = ~active | tf.reduce_all(observed_rows(table))
+    ready = ~active | tf.reduce_all(tf.not_equal(table[:, 2], 0))
     check = tf.raw_ops.Assert(condition=ready, data=[f"The model has no ranges yet: {NO_RANGES}"])
     with tf.control_dependencies([check]):
         # XLA drops assertions, so there the outputs become NaN.

@@ -8,7 +8,7 @@ import tensorflow as tf
 from qat.config import Config
 from qat.rewriters.dataflow import Dataflow
 from qat.rewriters.extent import before_kernels, left_float
-from qat.rewriters.keys import assign_keys
+from qat.rewriters.keys import CONSTANT, assign_keys
 from qat.rewriters.match import Match
 from qat.rewriters.plan import Node, Plan, Quantizer, Row
 from qat.rewriters.quantizers import assign_quantizers
@@ -19,7 +19,7 @@ class Names(Protocol):
     """What a front end knows about its graph."""
 
     def weight_key(self, kernel: tf.Tensor) -> str:
-        """A name for the variable behind a kernel, the same each time the model is built."""
+        """The name of a kernel's variable, the same each time the model is built; or CONSTANT."""
 
     def path(self, op: tf.Operation) -> str:
         """The layer that made the op, as the user knows it."""
@@ -37,16 +37,36 @@ def _widths(node: Node, quantizer: Quantizer) -> str:
     return f"w{node.options.weight_bits} a{quantizer.bits} {granularity}"
 
 
+def _without_trailing_constants(matches: list[Match], names: Names) -> list[Match]:
+    """A product with a constant after the last trained layer belongs to a loss, not the network."""
+    weighted = [match for match in matches if KINDS[match.kind].weighted]
+    constant = {m for m in weighted if names.weight_key(m.detail.kernel) == CONSTANT}
+    inner = before_kernels([match for match in weighted if match not in constant])
+    return [match for match in matches if match not in constant or match.ops[-1] in inner]
+
+
 def make_plan(
-    flow: Dataflow, config: Config, names: Names, known_paths: Mapping[str, str] | None = None
+    flow: Dataflow,
+    config: Config,
+    names: Names,
+    known_paths: Mapping[str, str] | None = None,
+    whole_graph: bool = False,
 ) -> Plan:
-    """`known_paths`, from an earlier plan, keeps rules on their layers when those are renamed."""
+    """`known_paths`, from an earlier plan, keeps rules on their layers when those are renamed.
+
+    A `whole_graph` holds more than one call of a model: clones, losses and postprocessing.
+    """
     matches, refusals = find_matches(flow)
-    keys = assign_keys(matches, flow, names.weight_key)
-    paths = {m: (known_paths or {}).get(keys[m]) or names.path(m.ops[0]) for m in matches}
+    if whole_graph:
+        matches = _without_trailing_constants(matches, names)
+    keys = assign_keys(matches, flow, names.weight_key, whole_graph)
+    path_by_key = {keys[m]: names.path(m.ops[0]) for m in reversed(matches)} | dict(
+        known_paths or {}
+    )
+    paths = {match: path_by_key[keys[match]] for match in matches}
     options = {match: config.for_layer(paths[match]) for match in matches}
     reasons = {match: "skipped by a rule" for match in matches if options[match].skip}
-    reasons |= left_float([match for match in matches if match not in reasons], flow)
+    reasons |= left_float([match for match in matches if match not in reasons], flow, whole_graph)
     inner = before_kernels(matches)
     nodes = [
         Node(match, keys[match], paths[match], options[match], match.ops[-1] not in inner)
@@ -57,6 +77,8 @@ def make_plan(
 
     rows = {op: Row(names.path(op), op.type, False, why) for op, why in refusals.items()}
     rows |= {m.ops[-1]: Row(paths[m], _title(m), False, why) for m, why in reasons.items()}
+    if whole_graph:
+        rows = {op: row for op, row in rows.items() if op in inner}
     for node in nodes:
         widths = _widths(node, quantizers[node.match.output.name])
         rows[node.match.ops[-1]] = Row(node.path, _title(node.match), True, widths)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from qat import tf_private
 from qat.rewriters.dataflow import Dataflow
 from qat.rewriters.match import Match, Refused
-from qat.rewriters.patterns import activations, arithmetic, layout, linear, pooling
+from qat.rewriters.patterns import activations, arithmetic, layout, linear, pooling, resizing
 from qat.rewriters.patterns.operands import ADD
 
 Pattern = Callable[[tf.Operation, Dataflow], Match | None]
@@ -53,6 +54,10 @@ KINDS = {
     "max": Kind(Scale.SHARED, _on(pooling.reduction, "Max")),
     "max_pool": Kind(Scale.SHARED, _on(pooling.pool, "MaxPool")),
     "average_pool": Kind(Scale.SHARED, _on(pooling.pool, "AvgPool")),
+    "resize_bilinear": Kind(Scale.SHARED, _on(resizing.resize, "ResizeBilinear")),
+    "resize_nearest": Kind(
+        Scale.SHARED, _on(resizing.resize, "ResizeNearestNeighbor") | _on(resizing.stacked, "Pack")
+    ),
     "concat": Kind(Scale.SHARED, _on(layout.concat, "ConcatV2")),
     "pad": Kind(Scale.SHARED, _on(layout.pad, "Pad", "PadV2")),
     "reshape": Kind(Scale.SHARED, _on(layout.reshape, "Reshape", "Squeeze", "ExpandDims")),
@@ -67,6 +72,8 @@ def _match(op: tf.Operation, flow: Dataflow) -> Match:
         raise Refused(f"it computes in {op.outputs[0].dtype.name}")
     if patterns and any(tensor.shape.rank is None for tensor in (op.inputs[0], op.outputs[0])):
         raise Refused("the rank of its input is not known")
+    if tf_private.in_control_flow(op):
+        raise Refused("it is inside a cond or a while loop")
     for pattern in patterns:
         if match := pattern(op, flow):
             return match

@@ -1,5 +1,7 @@
 """A quantized activation while a graph is being rewritten."""
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from qat.grid import Grid
@@ -30,3 +32,14 @@ class Value:
             self._floats = self._backend.dequantize(self.edge)
             self._floats.set_shape(self.shape)
         return self._floats
+
+    def after(self, controls: Sequence[tf.Operation]) -> "Value":
+        """The same value, but whatever reads it makes `controls` run first."""
+        if not controls:
+            return self
+        with tf.control_dependencies(controls):
+            grid = Grid(tf.identity(self.grid.packed))
+            known = Edge(self._edge.data, grid) if self._edge else tf.identity(self._floats)
+        value = Value(self._backend, self.shape, grid, known)
+        value.stretch = self.stretch
+        return value

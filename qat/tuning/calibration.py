@@ -10,7 +10,7 @@ from qat import tf_private
 from qat.errors import QatError
 from qat.frontends.program import Program
 from qat.ranges import STATE_SIZE, observed_rows, updated
-from qat.rewriters.lowering import Lowering
+from qat.rewriters.lowering import Lowering, backend_for
 from qat.rewriters.phase import observing_phase
 from qat.tuning.batches import as_batches
 
@@ -31,7 +31,8 @@ def calibrate(program: Program, data: Any, steps: int | None) -> None:
     def observe(inputs: list[tf.Tensor]) -> tf.Tensor:
         plan = program.trace(inputs).plan
         keys[:] = plan.range_keys
-        return Lowering(plan, observing_phase(plan, tf.zeros([len(keys), STATE_SIZE]))).observed()
+        phase = observing_phase(plan, tf.zeros([len(keys), STATE_SIZE]))
+        return Lowering(plan, phase, backend_for(plan)).observed()
 
     table = None
     batches = itertools.islice(as_batches(data, program.input_specs), steps)

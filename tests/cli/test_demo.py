@@ -1,19 +1,13 @@
 import gzip
 import re
 import struct
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import qat
 from qat.demo.datasets import mnist_format
-
-
-def run_qat(*arguments, **options):
-    command = [sys.executable, "-m", "qat", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, **options)
+from tests.helpers import run_qat
 
 
 def idx(array):
@@ -38,13 +32,12 @@ def folder(tmp_path):
 
 
 def test_the_demo_learns_the_digits_on_the_native_op(native_ops):
-    result = run_qat("demo")
-    assert result.returncode == 0, result.stderr
-    *accuracies, agreement = map(float, re.findall(r"([\d.]+)%", result.stdout))
+    output = run_qat("demo")
+    *accuracies, agreement = map(float, re.findall(r"([\d.]+)%", output))
     assert len(accuracies) == 3
     assert min(accuracies) > 95
     assert agreement > 99.5
-    assert "Backend: native" in result.stdout
+    assert "Backend: native" in output
 
 
 def test_mnist_files_packed_or_not(folder):
@@ -72,9 +65,7 @@ def test_broken_mnist_files(folder, name, content, message):
 
 
 def test_an_error_is_one_line(tmp_path):
-    result = run_qat("demo", "--data", tmp_path)
-    assert result.returncode == 1
+    output = run_qat("demo", "--data", tmp_path, fails=True)
     assert (
-        result.stderr
-        == f"qat: {tmp_path} has no train-images-idx3-ubyte or train-images-idx3-ubyte.gz\n"
+        output == f"qat: {tmp_path} has no train-images-idx3-ubyte or train-images-idx3-ubyte.gz\n"
     )

@@ -124,6 +124,8 @@ def _convert(model: Any, state: State) -> Any:
 
 def quantize(model: Any, config: Config, in_place: bool, example: Any) -> Any:
     keras = version_of(model)
+    if not isinstance(model, keras.module.Model):
+        raise QatError(f"expected a Keras model, not the layer {model.name}")
     if any(isinstance(layer, Quantized) for layer in keras.walk(model)):
         raise QatError(
             "this model, or a model inside it, is already quantized; quantize the float model once"

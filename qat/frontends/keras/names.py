@@ -12,6 +12,7 @@ import tensorflow as tf
 from qat import tf_private
 from qat.frontends.keras.versions import version_of
 from qat.rewriters.dataflow import producers, reachable
+from qat.rewriters.keys import CONSTANT
 
 
 def _snake_case(name: str) -> str:
@@ -59,7 +60,7 @@ class KerasNames:
                 handle = tf_private.captured(op.outputs[0])
                 if id(handle) in self._weight_keys:
                     return self._weight_keys[id(handle)]
-        return "constant"
+        return CONSTANT
 
     def path(self, op: tf.Operation) -> str:
         scope = op.name

@@ -9,10 +9,9 @@ import tensorflow as tf
 
 from qat.config import Config
 from qat.errors import QatError
+from qat.formats import FORMAT_VERSION, require_readable
 from qat.frontends.keras.state import State
 from qat.frontends.keras.versions import VERSIONS, Keras, version_of
-
-FORMAT_VERSION = 1
 
 
 def _encode_specs(nest: Any) -> dict[str, Any]:
@@ -49,11 +48,7 @@ def to_config(float_model: Any, state: State) -> dict[str, Any]:
 
 def from_config(config: dict[str, Any], custom_objects: Any) -> tuple[Any, State]:
     """The float model, and what makes it quantized."""
-    if config["qat_format_version"] > FORMAT_VERSION:
-        raise QatError(
-            f"this model has format version {config['qat_format_version']}, and this qat reads "
-            f"versions up to {FORMAT_VERSION}; upgrade qat"
-        )
+    require_readable(config["qat_format_version"])
     saving = VERSIONS[config["keras"]].module.saving
     model = saving.deserialize_keras_object(config["model"], custom_objects=custom_objects)
     specs = _decode_specs(config["inputs"])

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from qat import tf_private
 from qat.errors import QatError
 
 
@@ -87,7 +88,7 @@ class Keras3(Keras):
             name=name,
         )
         model._tracker.locked = locked
-        model._track_trackable(weight, name)
+        tf_private.track(model, name, weight)
         return weight
 
     def copy_own_weights(self, source: Any, target: Any) -> None:
@@ -141,12 +142,13 @@ class TfKeras(Keras):
         return model._get_save_spec(dynamic_batch=True)
 
 
-VERSIONS = {version.package: version for version in (Keras3(), TfKeras())}
+# tf-keras first: under `qat run`, the name `keras` means it too.
+VERSIONS = {version.package: version for version in (TfKeras(), Keras3())}
 
 
 def version_of(model: Any) -> Keras:
     for package, version in VERSIONS.items():
-        if package in sys.modules and isinstance(model, version.module.Model):
+        if package in sys.modules and isinstance(model, version.module.layers.Layer):
             backend = version.module.backend.backend()
             if backend != "tensorflow":
                 raise QatError(

@@ -1,0 +1,128 @@
+"""Takes the clients' full-size models from training to .tflite, and compares each op's output.
+
+python benchmarks/tf1_exports.py --work DIR --pipelines A.config,B.config --research DIR
+"""
+
+import re
+from pathlib import Path
+
+import flatbuffers
+import numpy as np
+import tensorflow as tf
+from absl import app, flags
+from ai_edge_litert import schema_py_generated as schema
+from clients import DEEPLAB_INPUT, deeplab, detection, export_deeplab, export_ssd, fashion_scenes
+from google.protobuf import text_format
+
+from qat.frontends.graph import graph_defs
+from qat.litert.running import predict
+
+WORK = flags.DEFINE_string("work", None, "A scratch folder.", required=True)
+DATA = flags.DEFINE_string("data", "/usr/share/datasets/fashion-mnist", "MNIST-format files.")
+PIPELINES = flags.DEFINE_list("pipelines", [], "SSD pipeline configs for the TF1 trainer.")
+RESEARCH = flags.DEFINE_string("research", None, "tensorflow/models' research folder, for DeepLab.")
+STEPS, SIZE = 3, 257
+OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+
+
+def compare(frozen: Path, exported: Path, input_name: str) -> str:
+    """Both run from the same image, so a difference in one op would spread to the later ones."""
+    model = schema.ModelT.InitFromPackedBuf(exported.read_bytes())
+    graph = model.subgraphs[0]
+    floats = {
+        OPERATORS[model.operatorCodes[op.opcodeIndex].builtinCode]
+        for op in graph.operators
+        if any(
+            graph.tensors[t].type == schema.TensorType.FLOAT32 for t in (*op.inputs, *op.outputs)
+        )
+    }
+    source = graph_defs.read_proto(frozen, tf.compat.v1.GraphDef())
+    nodes = {node.name: node for node in source.node}
+    names = {
+        t: f"qat/{graph.tensors[t].name.decode()}/codes"
+        for op in graph.operators
+        for t in op.outputs
+    }
+    names = {int(tensor): name for tensor, name in names.items() if name in nodes}
+    graph.outputs, model.signatureDefs = list(names), None
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+
+    image = (
+        np.random.default_rng(0)
+        .uniform(-1, 1, graph.tensors[graph.inputs[0]].shape)
+        .astype(np.float32)
+    )
+    actual = predict(bytes(builder.Output()), [image])
+    with tf.compat.v1.Session(
+        graph=graph_defs.imported(graph_defs.extract(source, nodes, names.values()))
+    ) as session:
+        expected = session.run([f"{name}:0" for name in names.values()], {f"{input_name}:0": image})
+    steps = [
+        np.abs(codes - graph.tensors[tensor].quantization.zeroPoint[0] - wanted).max()
+        for tensor, codes, wanted in zip(names, actual, expected, strict=True)
+    ]
+    varying = sum(len(np.unique(codes)) > 10 for codes in actual)
+    return f"{len(steps)} | {varying} | {max(steps):.0f} | {', '.join(sorted(floats))}"
+
+
+def ssd(source: str, data: Path, folder: Path) -> str:
+    from object_detection.protos import pipeline_pb2
+
+    config = text_format.Parse(Path(source).read_text(), pipeline_pb2.TrainEvalPipelineConfig())
+    training, reader = config.train_config, config.train_input_reader
+    training.batch_size, training.num_steps, training.sync_replicas = 4, STEPS, False
+    training.fine_tune_checkpoint, config.eval_config.use_moving_averages = "", False
+    reader.tf_record_input_reader.input_path[:] = [str(data / "train-0.tfrecord")]
+    reader.label_map_path = str(data / "labels.pbtxt")
+    config.graph_rewriter.quantization.delay = 1
+    # Moving statistics must settle within these few steps, or inference collapses to a constant.
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "in.config").write_text(re.sub(r"\bdecay: [\d.]+", "decay: 0.01", str(config)))
+    detection("legacy.train", train_dir=folder, pipeline_config_path=folder / "in.config")
+    export_ssd(folder / "in.config", folder)
+    return compare(
+        folder / "tflite_graph.pb", folder / "model.tflite", "normalized_input_image_tensor"
+    )
+
+
+def segmentation(research: str, data: Path, folder: Path) -> str:
+    start = folder / "float/model"
+    deeplab(
+        research,
+        "deeplab_float.py",
+        dataset_dir=data,
+        checkpoint=start,
+        size=SIZE,
+        steps=1,
+        batch_size=4,
+    )
+    training = {
+        "train_crop_size": f"{SIZE},{SIZE}",
+        "train_batch_size": 4,
+        "training_number_of_steps": STEPS,
+    }
+    training |= {
+        "tf_initial_checkpoint": start,
+        "fine_tune_batch_norm": False,
+        "quantize_delay_step": 1,
+    }
+    deeplab(research, "train", train_logdir=folder, dataset_dir=data, **training)
+    export_deeplab(research, folder, SIZE)
+    return compare(folder / "frozen.pb", folder / "model.tflite", DEEPLAB_INPUT)
+
+
+def main(_: list[str]) -> None:
+    work = Path(WORK.value).resolve()
+    fashion_scenes(DATA.value, work / "data", SIZE, 16, 1)
+    print("| model | ops compared | with over 10 levels | most steps off | ops that touch floats |")
+    print("|---|---|---|---|---|", flush=True)
+    for path in PIPELINES.value:
+        name = Path(path).stem
+        print(f"| {name} | {ssd(path, work / 'data', work / name)} |", flush=True)
+    if RESEARCH.value:
+        print(f"| DeepLab | {segmentation(RESEARCH.value, work / 'data', work / 'deeplab')} |")
+
+
+if __name__ == "__main__":
+    app.run(main)

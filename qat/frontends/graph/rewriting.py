@@ -1,0 +1,139 @@
+"""Rewrites a TF1 graph in place, for training or for evaluation."""
+
+import re
+
+import tensorflow as tf
+
+from qat import tf_private
+from qat.config import Config
+from qat.errors import QatError
+from qat.frontends.graph import record as records
+from qat.frontends.graph.held_tensors import pass_through
+from qat.frontends.graph.network import GraphNames, find_network, variable_behind
+from qat.kernels.interface import Backend
+from qat.kernels.portable import Portable
+from qat.ranges import STATE_SIZE, Ranges
+from qat.rewriters.lowering import Lowering, backend_for, placed_like
+from qat.rewriters.phase import Phase, inference_phase, training_phase
+from qat.rewriters.plan import Plan
+from qat.rewriters.planner import make_plan
+from qat.rewriters.table import KINDS
+
+_GRADIENT_SCOPE = re.compile(r"(^|/)gradients(_\d+)?/")
+_OPTIMIZER_OP = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]")
+_COMMIT = "_qat_commit"
+
+
+@tf.RegisterGradient("QatExit")
+def _commit_with_the_gradient(op: tf.Operation, gradient: tf.Tensor) -> tf.Tensor:
+    """All clones' gradients wait for the one commit, so it runs once per step."""
+    with tf.control_dependencies([op.graph.get_operation_by_name(op.get_attr(_COMMIT).decode())]):
+        return tf.identity(gradient)
+
+
+def plan_graph(graph: tf.Graph, config: Config, scope: str | None = None) -> Plan:
+    """Raises if the graph cannot be rewritten, and changes nothing."""
+    ops = graph.get_operations()
+    for op in ops:
+        if _OPTIMIZER_OP.match(op.type) or _GRADIENT_SCOPE.search(op.name):
+            raise QatError(
+                f"the graph already has gradients ({op.name}); rewrite it after building the "
+                "loss and before the optimizer"
+            )
+    earlier = records.records_in(ops)
+    ours = tuple(f"{record.state_scope}/" for record in earlier)
+    flow = find_network([op for op in ops if not op.name.startswith(ours)], scope)
+    replaced = {name for record in earlier for name in record.replaced}
+    if any(op.name in replaced and any(map(flow.is_activation, op.outputs)) for op in flow.ops) or (
+        earlier and not scope
+    ):
+        raise QatError("this graph is already quantized; rewrite it once")
+    if any(op.type.startswith("FakeQuant") for op in flow.ops):
+        raise QatError("this graph already has FakeQuant ops; build it without them")
+    plan = make_plan(flow, config, GraphNames(), whole_graph=True)
+    config.require_rules_to_match(row.path for row in plan)
+    if not plan.has_kernels:
+        where = f"the scope {scope!r}" if scope else "the graph"
+        raise QatError(
+            f"there is nothing to quantize: {where} has no float32 convolution or dense layer on "
+            f"a variable that qat supports and the rules leave in.\n{plan}"
+        )
+    return plan
+
+
+def _variable(name: str, value: object, dtype: tf.DType) -> tf.Variable:
+    with tf.compat.v1.get_default_graph().name_scope(None):
+        # The closing slash claims the exact name, whatever scopes exist.
+        return tf.compat.v1.Variable(value, False, name=f"{name}/", dtype=dtype, use_resource=True)
+
+
+def _lower(
+    plan: Plan, phase: Phase, backend: Backend, record: records.Record
+) -> tuple[Lowering, list[tf.Operation]]:
+    """Returns the ops through which quantized values leave the network, too."""
+    held = [node.match.output for node in plan.nodes]
+    record_exits = len(held)
+    held += [n.match.detail.convolved for n in plan.nodes if KINDS[n.match.kind].weighted]
+    lowering = Lowering(plan, phase, backend, held, lambda x: tf.identity(x, "exit"))
+    exits = {tensor.name: lowering.resolve(tensor) for tensor in held[:record_exits]}
+    record.exits = {new.name: old for old, new in exits.items()}
+    replaced = set(record.replaced)
+    for tensor in {tensor.name: tensor for tensor in held}.values():
+        with placed_like(tensor.op):
+            readers = [op for op in tensor.consumers() if op.name not in replaced]
+            pass_through(tensor, lowering.resolve(tensor), readers)
+    return lowering, [tensor.op for tensor in exits.values()]
+
+
+def _rewrite(plan: Plan, backend: Backend, record: records.Record) -> None:
+    keys, wanted_widths = (
+        plan.range_keys,
+        [plan.config.widths()],
+    )  # Freezing fails on a scalar string.
+    kernel = next(n.match.detail.kernel for n in plan.nodes if KINDS[n.match.kind].weighted)
+    with placed_like(variable_behind(kernel)):
+        zeros = [0.0] * STATE_SIZE
+        ranges = Ranges(
+            {key: _variable(records.range_variable(key), zeros, tf.float32) for key in keys},
+            _variable(record.step_variable, 0, tf.int64),
+        )
+        with tf.device("CPU:0"):
+            widths = _variable(record.widths_variable, wanted_widths, tf.string)
+        table, step = ranges.read(keys), ranges.step.read_value()
+
+    if record.training:
+        lowering, exits = _lower(plan, training_phase(plan, table, step), backend, record)
+        commit = tf.group(
+            ranges.commit(keys, table, lowering.observed()), widths.assign(wanted_widths)
+        )
+        for op in exits:
+            tf_private.set_attribute(op, "_gradient_op_type", s=b"QatExit")
+            tf_private.set_attribute(op, _COMMIT, s=commit.name.encode())
+        tf.constant(record.encode(), name=records.NAME)
+        return
+    message = ["The checkpoint was trained with", widths, "but this graph has", wanted_widths]
+    check = tf.raw_ops.Assert(condition=tf.equal(widths, wanted_widths)[0], data=message)
+    carrier = tf.constant(b"", name=records.NAME)
+    with tf.control_dependencies([check, carrier]):  # Keeps both in a frozen copy.
+        table = tf.identity(table)
+    _lower(plan, inference_phase(plan, table, step), backend, record)
+    tf_private.set_attribute(carrier.op, "value", tensor=tf.make_tensor_proto(record.encode()))
+
+
+def rewrite(graph: tf.Graph | None, config: Config, scope: str | None, training: bool) -> Plan:
+    if graph is None and tf.executing_eagerly():
+        raise QatError("there is no graph to rewrite; for a Keras model, use qat.quantize_model")
+    graph = graph or tf.compat.v1.get_default_graph()
+    if graph.finalized:
+        raise QatError("the graph is finalized; rewrite it before creating the session")
+    plan = plan_graph(graph, config, scope)
+    backend = backend_for(plan) if training else Portable()  # A frozen copy runs without qat.
+    state_scope = f"{scope.rstrip('/')}/qat" if scope else "qat"
+    with (
+        graph.as_default(),
+        graph.control_dependencies(None),
+        graph.device(None),
+        graph.name_scope(f"{state_scope}/"),
+    ):
+        _rewrite(plan, backend, records.record_of(plan, training, state_scope))
+    return plan

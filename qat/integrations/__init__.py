@@ -1,0 +1,1 @@
+"""The Object Detection API, DeepLab, and running their TF1-era scripts."""

@@ -1,0 +1,171 @@
+"""TF1 graphs. The real clients are in tests/integrations."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import qat
+from tests.frontends.tf1 import Model, X, train, v1
+from tests.helpers import float_operators, run_litert
+
+
+@pytest.mark.parametrize("resource", [False, True])
+@pytest.mark.parametrize("updates", ["collected", "in place", "frozen"])
+def test_during_the_delay_training_is_the_float_graphs(resource, updates):
+    values = []
+    for quantized in (False, True):
+        model = Model(clones=["a", "b"], resource=resource, updates=updates)
+        if quantized:
+            qat.create_training_graph(model.graph, quant_delay=9, gradient_dtype="float32")
+        values.append(train(model, steps=2))
+    for name, expected in values[0].items():
+        # Clones race to update the moving statistics in place, in float too.
+        tolerance = 0.03 if updates == "in place" and "moving" in name else 1e-4
+        np.testing.assert_allclose(values[1][name], expected, atol=tolerance, err_msg=name)
+
+
+def test_names_do_not_depend_on_the_clones():
+    def names(**options):
+        model = Model(**options)
+        (qat.create_training_graph if options else qat.create_eval_graph)(model.graph)
+        return {name for name in model.variables() if "qat" in name}
+
+    expected = {"qat/step", "qat/widths"} | {
+        f"net/{key}/qat_range"
+        for key in (
+            "stem/weights/input",
+            "stem/weights/relu",
+            "dilated/weights/batch_norm",
+            "bare/weights/output",
+            "bare/weights/add",
+            "head/weights/output",
+            "head/weights.1/output",
+        )
+    }
+    assert names() == expected
+    for clones in ([""], ["", ""], ["clone_0", "clone_1", "clone_2"], ["tower_1", "gpu1"]):
+        assert names(clones=clones) == expected
+
+
+def test_clones_share_ranges_that_move_once_per_step_and_only_with_gradients():
+    model = Model(clones=["clone_0", "clone_1"])
+    qat.create_training_graph(model.graph)
+    with model.session() as session:
+        session.run([model.loss, model.summaries], model.feed())
+        assert session.run("qat/step/Read/ReadVariableOp:0") == 0
+    values = train(model, steps=3)
+    assert values["qat/step"] == 3
+    np.testing.assert_allclose(
+        values["net/stem/weights/input/qat_range"], [X.min(), X.max(), 3, 0], rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("backend", "expected"),
+    [("native", {"QatLayer": 5}), ("portable", {"Conv2D": 4, "DepthwiseConv2dNative": 1})],
+)
+def test_summaries_of_inner_tensors_cost_no_second_convolution(backend, expected, native_ops):
+    model = Model(clones=[""], updates="in place")
+    qat.create_training_graph(model.graph, backend=backend)
+    assert model.executed([model.loss, model.summaries], "Conv", "QatLayer") == expected
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_held_tensors_give_quantized_values(training, tmp_path):
+    trained = Model(clones=[""])
+    qat.create_training_graph(trained.graph, activation_bits=4)
+    train(trained, 2, tmp_path / "model")
+    model = Model(clones=[""] if training else None)
+    (qat.create_training_graph if training else qat.create_eval_graph)(
+        model.graph, activation_bits=4
+    )
+    with model.session(tmp_path / "model") as session:
+        held = session.run(model.held, model.feed())
+    for name, value in held.items():
+        levels = len(np.unique(value.round(5)))
+        assert levels > 500 if name == "inner" else 4 < levels <= 16, name
+
+
+def test_losses_and_preprocessing_stay_float():
+    model = Model(clones=[""])
+    plan = qat.create_training_graph(model.graph)
+    assert all(row.quantized for row in plan)
+    assert {row.path.partition("/")[0] for row in plan} == {"net"}
+
+
+def test_a_scope_limits_the_rewrite():
+    model = Model(clones=["clone_0", "clone_1"])
+    for scope in ("net/stem", "net/bare/"):
+        plan = qat.experimental_create_training_graph(model.graph, scope=scope)
+        assert {row.path for row in plan} == {scope.rstrip("/")}
+    values = train(model, 2)
+    assert values["net/stem/qat/step"] == values["net/bare/qat/step"] == 2
+    with pytest.raises(qat.QatError, match="already"):
+        qat.experimental_create_training_graph(model.graph, scope="net/stem")
+
+
+def test_refusals_leave_the_graph_unchanged():
+    def differentiate(model):
+        with model.graph.as_default():
+            tf.gradients(model.loss, v1.trainable_variables())
+
+    for prepare, options, message in [
+        (differentiate, {}, "already has gradients"),
+        (lambda model: qat.create_training_graph(model.graph), {}, "already quantized"),
+        (lambda model: model.graph.finalize(), {}, "finalized"),
+        (lambda model: None, {"scope": "nowhere"}, "nothing to quantize"),
+        (lambda model: None, {"rules": [qat.Rule("nowhere")]}, "matches no layer"),
+        (lambda model: None, {"weight_bits": 1}, "weight_bits"),
+    ]:
+        model = Model(clones=[""])
+        prepare(model)
+        before = model.graph.as_graph_def()
+        with pytest.raises(qat.QatError, match=message):
+            qat.experimental_create_training_graph(model.graph, **options)
+        assert model.graph.as_graph_def() == before
+
+
+@pytest.mark.parametrize("resource", [False, True])
+@pytest.mark.parametrize(
+    "options", [{}, {"weight_bits": 4, "activation_bits": 5, "symmetric": True}], ids=str
+)
+def test_a_frozen_eval_graph_is_stock_and_equals_its_export(resource, options, tmp_path):
+    trained = Model(clones=["clone_0", "clone_1"], resource=resource)
+    qat.create_training_graph(trained.graph, **options)
+    train(trained, 3, tmp_path / "model")
+    model = Model(resource=resource)
+    qat.create_eval_graph(model.graph, **options)
+    assert not any(op.type.startswith("Qat") for op in model.graph.get_operations())
+    with model.session(tmp_path / "model") as session:
+        expected = session.run(model.held["logits"], model.feed())
+        model.freeze(session, tmp_path / "frozen.pb")
+
+    qat.export_frozen(tmp_path / "frozen.pb", tmp_path / "m.tflite")
+    np.testing.assert_array_equal(run_litert(tmp_path / "m.tflite", 2 * X)[0], expected)
+    assert float_operators(tmp_path / "m.tflite") == {"MUL": 1, "QUANTIZE": 1, "DEQUANTIZE": 1}
+    qat.export_frozen(tmp_path / "frozen.pb", tmp_path / "m.tflite", inputs=["preprocess"])
+    np.testing.assert_array_equal(run_litert(tmp_path / "m.tflite", X)[0], expected)
+
+    for changes, message in [
+        ({"outputs": ["nowhere"]}, "no node 'nowhere'"),
+        ({"inputs": ["nowhere"]}, "nowhere"),
+    ]:
+        with pytest.raises(qat.QatError, match=message):
+            qat.export_frozen(tmp_path / "frozen.pb", tmp_path / "m.tflite", **changes)
+
+
+def test_files_that_cannot_be_exported(tmp_path):
+    model = Model()
+    with model.session() as session:
+        model.freeze(session, tmp_path / "float.pb")
+    (tmp_path / "cut.pb").write_bytes((tmp_path / "float.pb").read_bytes()[:777])
+    qat.create_eval_graph(model.graph)
+    (tmp_path / "unfrozen.pb").write_bytes(model.graph.as_graph_def().SerializeToString())
+    for name, message in {
+        "float": "no quantized eval graph",
+        "cut": "cannot read",
+        "none": "cannot read",
+        "unfrozen": "freeze it",
+    }.items():
+        with pytest.raises(qat.QatError, match=message):
+            qat.export_frozen(tmp_path / f"{name}.pb", tmp_path / "m.tflite")
