@@ -13,7 +13,7 @@ from qat.ranges import NO_RANGES, UNROUNDED, observed_rows
 
 def export(program: Program, path: str | os.PathLike[str], integer_io: bool) -> None:
     wrapped, traced = program.wrapped()
-    plan, step = traced.plan, int(program.ranges.step)
+    plan, step = traced.plan, program.ranges.step.numpy()
     table = program.ranges.read(plan.range_keys)
     unrounded = [
         key for key, row in zip(plan.range_keys, table, strict=True) if row[2] == UNROUNDED

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import qat
 from tests.frontends.tf1 import Model, train, v1
@@ -83,3 +84,41 @@ def test_training_may_go_on_at_other_widths(tmp_path):
 def test_a_path_that_is_no_checkpoint(tmp_path):
     with pytest.raises(qat.QatError, match="not a readable checkpoint"):
         evaluated(lambda session: qat.restore(session, tmp_path))
+
+
+def test_contribs_ranges_carry_over_and_other_tensors_stay_float_until_trained(tmp_path):
+    values = trained(tmp_path / "float", quantized=False) | {"fake_quantization_step": np.int64(7)}
+    for clone, high in enumerate([4, 5]):
+        scope = f"clone_{clone}/net/stem/act_quant"
+        values |= {
+            f"{scope}/min": 0.0,
+            f"{scope}/max": float(high),
+            f"{scope}/{scope}/max/biased": 0.1,
+        }
+    tf.raw_ops.SaveV2(
+        prefix=str(tmp_path / "contrib"),
+        tensor_names=list(values),
+        shape_and_slices=[""] * len(values),
+        tensors=list(map(tf.constant, values.values())),
+    )
+    restored = trained(None, steps=0, start_from=tmp_path / "contrib")
+    assert restored["net/stem/weights/relu/qat_range"][:2].tolist() == [0, 5]
+    assert restored["qat/step"] == 7
+    assert (
+        trained(None, steps=1, start_from=tmp_path / "contrib")["net/stem/weights/input/qat_range"][
+            2
+        ]
+        == 1
+    )
+
+    model = Model()
+    with model.session(tmp_path / "float") as session:
+        floats = session.run(model.held["logits"], model.feed())
+    qat.create_eval_graph(model.graph)
+    with model.session(tmp_path / "contrib") as session:
+        held = session.run(model.held, model.feed())
+        model.freeze(session, tmp_path / "frozen.pb")
+    np.testing.assert_allclose(held["relu"] * 51, np.rint(held["relu"] * 51), atol=1e-3)
+    assert np.linalg.norm(held["logits"] - floats) < 0.05 * np.linalg.norm(floats)
+    with pytest.raises(qat.QatError, match="no range for 6 tensors"):
+        qat.export_frozen(tmp_path / "frozen.pb", tmp_path / "m.tflite")

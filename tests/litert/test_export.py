@@ -157,3 +157,14 @@ def test_refusals_leave_an_earlier_file_in_place(keras, tmp_path):
             qat.export(model, target)
     assert list(tmp_path.iterdir()) == [path]
     assert path.read_bytes() == b"earlier"
+
+
+@pytest.mark.parametrize(("method", "share"), [("nearest", 1), ("bilinear", 0.9)])
+@pytest.mark.parametrize("size", [12, None])
+def test_resizing(keras, method, share, size, tmp_path):
+    def body(layers, x):
+        return layers.Resizing(17, 23, method)(conv(layers, x))
+
+    model = calibrated(network(keras, body, (size, size, 3)))
+    assert_equals_litert(model, images(), tmp_path / "m.tflite", share)
+    assert float_operators(tmp_path / "m.tflite") == ONLY_AT_THE_ENDS
