@@ -62,6 +62,7 @@ def main(_: list[str]) -> None:
         seen = [session.run(statistics) for _ in range(SETTLING_STEPS)]
         for name in statistics:
             variables[name].load(sum(one[name] for one in seen) / len(seen), session)
+        os.makedirs(os.path.dirname(given.checkpoint), exist_ok=True)
         tf.train.Saver(variables).save(session, given.checkpoint, write_meta_graph=False)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import flatbuffers
 import numpy as np
 import tensorflow as tf
-from absl import app, flags
+from absl import app, flags, logging
 from ai_edge_litert import schema_py_generated as schema
 from clients import DEEPLAB_INPUT, deeplab, detection, export_deeplab, export_ssd, fashion_scenes
 from google.protobuf import text_format
@@ -26,7 +26,7 @@ OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items() i
 
 
 def compare(frozen: Path, exported: Path, input_name: str) -> str:
-    """Both run from the same image, so a difference in one op would spread to the later ones."""
+    """Each op of the eval graph gets the inputs that it had in LiteRT."""
     model = schema.ModelT.InitFromPackedBuf(exported.read_bytes())
     graph = model.subgraphs[0]
     floats = {
@@ -54,16 +54,34 @@ def compare(frozen: Path, exported: Path, input_name: str) -> str:
         .astype(np.float32)
     )
     actual = predict(bytes(builder.Output()), [image])
-    with tf.compat.v1.Session(
-        graph=graph_defs.imported(graph_defs.extract(source, nodes, names.values()))
-    ) as session:
-        expected = session.run([f"{name}:0" for name in names.values()], {f"{input_name}:0": image})
-    steps = [
-        np.abs(codes - graph.tensors[tensor].quantization.zeroPoint[0] - wanted).max()
-        for tensor, codes, wanted in zip(names, actual, expected, strict=True)
+    actual = [
+        codes - np.float32(graph.tensors[tensor].quantization.zeroPoint[0])
+        for tensor, codes in zip(names, actual, strict=True)
     ]
+    graph_defs.rename_inputs(
+        nodes.values(), {f"{name}:0": f"{name}/fed" for name in names.values()}
+    )
+    feeds = {f"{input_name}:0": image}
+    for name, codes in zip(names.values(), actual, strict=True):
+        nodes[f"{name}/fed"] = tf.compat.v1.NodeDef(
+            name=f"{name}/fed",
+            op="Placeholder",
+            attr={"dtype": {"type": tf.float32.as_datatype_enum}},
+        )
+        feeds[f"{name}/fed:0"] = codes
+    wanted = [f"{name}:0" for name in names.values()]
+    with tf.compat.v1.Session(
+        graph=graph_defs.imported(graph_defs.extract(source, nodes, [*wanted, *feeds]))
+    ) as session:
+        expected = session.run(wanted, feeds)
+    steps = [np.abs(codes - theirs) for codes, theirs in zip(actual, expected, strict=True)]
+    for name, step in zip(names.values(), steps, strict=True):
+        if step.any():
+            logging.info("%s differs in %d of %d values", name, np.count_nonzero(step), step.size)
+    differing = f"{sum(map(np.count_nonzero, steps))} of {sum(step.size for step in steps)}"
     varying = sum(len(np.unique(codes)) > 10 for codes in actual)
-    return f"{len(steps)} | {varying} | {max(steps):.0f} | {', '.join(sorted(floats))}"
+    most = max(step.max() for step in steps)
+    return f"{len(steps)} | {varying} | {most:.0f} | {differing} | {', '.join(sorted(floats))}"
 
 
 def ssd(source: str, data: Path, folder: Path) -> str:
@@ -115,8 +133,8 @@ def segmentation(research: str, data: Path, folder: Path) -> str:
 def main(_: list[str]) -> None:
     work = Path(WORK.value).resolve()
     fashion_scenes(DATA.value, work / "data", SIZE, 16, 1)
-    print("| model | ops compared | with over 10 levels | most steps off | ops that touch floats |")
-    print("|---|---|---|---|---|", flush=True)
+    print("| model | ops | with over 10 levels | most steps off | values off | float ops |")
+    print("|---|---|---|---|---|---|", flush=True)
     for path in PIPELINES.value:
         name = Path(path).stem
         print(f"| {name} | {ssd(path, work / 'data', work / name)} |", flush=True)

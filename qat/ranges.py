@@ -7,6 +7,7 @@ behind it. `strikes` is 1 or -1 if the last observation was set aside as far too
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
 
 from qat import tf_private
@@ -16,27 +17,41 @@ STATE_SIZE = 4
 UNROUNDED = -1.0  # As `batches`: imported without a range, so evaluation leaves the tensor float.
 TRAINING_RATE = 0.05
 OUTLIER_FACTOR = 8.0
+YOUNG = 5  # Batches.
 NO_RANGES = "train the model for a step, or call qat.calibrate(model, batches)"
 
 
-def updated(table: tf.Tensor, observed: tf.Tensor, least_rate: float) -> tf.Tensor:
+def updated(table: tf.Tensor, observed: tf.Tensor) -> tf.Tensor:
     """Moves each row of `table` toward the batch's [low, high] in that row of `observed`.
 
-    A range is the mean of its observations until their weight falls to `least_rate`, and a moving
+    A range is the mean of its observations until their weight falls to TRAINING_RATE, and a moving
     average from then on. An observation of a wholly different size is set aside. If the next one
-    is like it, the range was wrong, and starts again from there. One NaN changes no row.
+    is like it, the range was wrong, and starts again from there; but narrow batches, such as blank
+    images, overturn only a young range. One NaN changes no row.
     """
     bounds, batches, strikes = table[:, :2], table[:, 2:3], table[:, 3:]
     width, new_width = (x[:, 1:] - x[:, :1] for x in (bounds, observed))
-    wide = tf.cast(new_width > OUTLIER_FACTOR * width, tf.float32)
-    strike = wide - tf.cast(OUTLIER_FACTOR * new_width < width, tf.float32)
+    narrow = (OUTLIER_FACTOR * new_width < width) & (batches <= YOUNG)
+    strike = tf.cast(new_width > OUTLIER_FACTOR * width, tf.float32) - tf.cast(narrow, tf.float32)
     restart = (strike * strikes > 0) | (width <= 0)
     set_aside = tf.not_equal(strike, 0) & ~restart
     count = tf.where(restart, 1.0, batches + 1)
-    rate = tf.maximum(1 / count, least_rate)
+    rate = tf.maximum(1 / count, TRAINING_RATE)
     moved = tf.concat([bounds * (1 - rate) + observed * rate, count, tf.zeros_like(count)], 1)
     result = tf.where(set_aside, tf.concat([bounds, batches, strike], 1), moved)
     return tf.where(tf.reduce_all(tf.math.is_finite(new_width)), result, table)
+
+
+def summarized(observed: np.ndarray) -> np.ndarray:
+    """The table for [batches, rows, 2] finite observations: their mean, without the outliers."""
+    widths = np.ma.masked_equal(observed[..., 1] - observed[..., 0], 0)
+    typical = np.ma.median(widths, 0)
+    usual = ((widths < OUTLIER_FACTOR * typical) & (OUTLIER_FACTOR * widths > typical)).filled(
+        False
+    )
+    counts = np.maximum(usual.sum(0), 1)[:, None]
+    bounds = (observed * usual[..., None]).sum(0, np.float64) / counts
+    return np.hstack([bounds, counts, np.zeros_like(counts)]).astype(np.float32)
 
 
 def observed_rows(table: tf.Tensor) -> tf.Tensor:
@@ -89,5 +104,5 @@ class Ranges:
         self, keys: Sequence[str], table: tf.Tensor, observed: tf.Tensor
     ) -> list[tf.Operation]:
         """Ends a training step that began with the ranges in `table`."""
-        writes = self.write(keys, updated(table, observed, TRAINING_RATE))
+        writes = self.write(keys, updated(table, observed))
         return [*writes, _own_copy(self.step).assign_add(1, read_value=False)]

@@ -51,7 +51,14 @@ def record_on_tapes(
     sources = [*inputs, *(variable.handle for variable in variables)]
 
     def backward(*gradients: tf.Tensor) -> list[tf.Tensor | None]:
-        return tf.gradients(list(outputs), sources, list(gradients), stop_gradients=list(inputs))
+        with record.stop_recording():
+            results = tf.gradients(
+                list(outputs), sources, list(gradients), stop_gradients=list(inputs)
+            )
+        if record.could_possibly_record():  # An outer tape wants second-order gradients.
+            dense = [result for result in results if isinstance(result, tf.Tensor)]
+            record_on_tapes(dense, [*inputs, *(g for g in gradients if g is not None)], variables)
+        return results
 
     record.record_operation("QatRewritten", list(outputs), sources, backward)
 

@@ -43,13 +43,17 @@ def symbolic(nest: Any) -> list[tf.Tensor]:
     return [leaf for leaf in tf.nest.flatten(nest) if tf.is_symbolic_tensor(leaf)]
 
 
+def _captured(arguments: Any) -> list[tf.Tensor]:
+    leaves = tf.nest.flatten(arguments)
+    return [tf.convert_to_tensor(leaf) for leaf in leaves if isinstance(leaf, tf.Tensor)]
+
+
 def trace(
     call: Callable[[], Results], arguments: Any
 ) -> tuple[Results, Dataflow, list[tf.Operation]]:
     """Runs `call`, which reads the tensors in the nest `arguments`, and finds the ops it made."""
     graph = tf.compat.v1.get_default_graph()
-    leaves = tf.nest.flatten(arguments)
-    inputs = [tf.convert_to_tensor(leaf) for leaf in leaves if isinstance(leaf, tf.Tensor)]
+    inputs = _captured(arguments)
     start = len(graph.get_operations())
     with _functions_inlined():
         results = call()
@@ -88,6 +92,7 @@ def call_rewritten(
     training: bool,
 ) -> Results:
     """`call`, quantized. The backward pass of a training call updates the ranges."""
+    _captured(arguments)  # While tapes still see it, or they would lose a watched eager input.
     with tf_private.hidden_from_tapes() as variables_read:
         results, flow, region = trace(call, arguments)
         plan = planner(flow)

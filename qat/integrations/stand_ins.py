@@ -12,7 +12,7 @@ from qat.frontends.graph import graph_defs
 v1 = tf.compat.v1
 
 
-class MovingAverageOptimizer(v1.train.Optimizer):
+class MovingAverageOptimizer(tf.compat.v1.train.Optimizer):
     """Keeps an exponential moving average of each variable that `opt` updates."""
 
     def __init__(self, opt: Any, average_decay: float = 0.9999, num_updates: Any = None) -> None:

@@ -137,3 +137,11 @@ def _layer_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor |
         for parameter, result in zip(parameters, results, strict=True)
     ]
     return [None, None, carried, None, *by_parameter, None, None, None, None]
+
+
+def _no_second_order(op: tf.Operation, *gradients: tf.Tensor) -> None:
+    raise LookupError("the native op has no second-order gradient; use backend='portable'")
+
+
+for _name in ("QatPassGradient", "QatLayerGradient", "QatMaxPoolGradient"):
+    tf.RegisterGradient(_name)(_no_second_order)

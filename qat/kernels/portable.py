@@ -16,6 +16,11 @@ def _with_gradient_of(surrogate: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     return tf.stop_gradient(value) + (surrogate - tf.stop_gradient(surrogate))
 
 
+def _divide(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """In float32, a compiler may multiply by a constant's reciprocal, which is one bit off."""
+    return tf.cast(tf.cast(a, tf.float64) / tf.cast(b, tf.float64), tf.float32)
+
+
 def _round(steps: tf.Tensor, target: Grid, bounds: Bounds) -> Rounded:
     """Applies the activation function to values in units of the target's scale, and rounds."""
     fixed = tf.stop_gradient(steps)
@@ -40,7 +45,7 @@ class Portable:
 
     def add(self, a: Edge, b: Edge, target: Grid, bounds: Bounds) -> Rounded:
         """LiteRT adds with 21-bit multipliers and rounds half up, so near a tie that decides."""
-        ratios = tf.stack([a.grid.scale, b.grid.scale]) / target.scale
+        ratios = _divide(tf.stack([a.grid.scale, b.grid.scale]), target.scale)
         total = a.data * ratios[0] + b.data * ratios[1]
         largest = tf.reduce_max(ratios)
         active = a.grid.active & b.grid.active & target.active
@@ -102,7 +107,7 @@ class Portable:
         if batch_statistics is not True:
             # What the device computes: an int32 accumulator and bias, then one float32 multiply.
             biased = accumulator * weights.sign + weights.bias_codes(folded, x.grid.scale)
-            deployed = biased * (x.grid.scale * weights.scale / target.scale)
+            deployed = biased * _divide(x.grid.scale * weights.scale, target.scale)
             as_deployed = x.grid.active & target.active & tf.logical_not(batch_statistics)
             steps = _with_gradient_of(steps, tf.where(as_deployed, deployed, steps))
         return LayerOutput(_round(steps, target, layer.bounds), mean, variance, accumulator * unit)

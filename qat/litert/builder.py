@@ -8,6 +8,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
+from qat.rewriters.dataflow import inputs_first
+
 Op = schema.BuiltinOperator
 SIGNATURE = "serving_default"
 
@@ -129,16 +131,11 @@ class Builder:
             source = producer.get(op.inputs[0]) if self._code_of(op) == Op.SHAPE else None
             if source and self._code_of(source) == Op.DEQUANTIZE:
                 op.inputs = source.inputs
-        ordered, visited = [], set()
-        stack = [(producer.get(tensor), False) for tensor in reversed(outputs)]
-        while stack:
-            op, ready = stack.pop()
-            if ready:
-                ordered.append(op)
-            elif op is not None and id(op) not in visited:
-                visited.add(id(op))
-                stack += [(op, True), *((producer.get(t), False) for t in reversed(op.inputs))]
-        return ordered
+
+        def producers(tensors: Sequence[int]) -> list[schema.OperatorT]:
+            return [producer[tensor] for tensor in tensors if tensor in producer]
+
+        return inputs_first(producers(outputs), lambda op: producers(op.inputs))
 
     def finish(self, inputs: Mapping[str, int], outputs: Mapping[str, int]) -> bytes:
         graph = self._graph

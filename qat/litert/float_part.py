@@ -1,6 +1,7 @@
 """Converts the ops that stay float. This is the only use of TensorFlow's converter."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -50,9 +51,11 @@ def convert(wrapped: Any, available: Sequence[tf.Tensor], needed: Sequence[tf.Te
         with _quietly():
             content = tf.lite.TFLiteConverter.from_concrete_functions([concrete]).convert()
     except Exception as error:
+        complaint = re.search(r"error: (?!loc\()(.*)", str(error))
         raise QatError(
-            "LiteRT cannot run the part of the model that stays float, which qat.plan lists. "
-            f"Replace or cut off the op that the converter names:\n{error}"
+            "LiteRT cannot run the part of the model that stays float: "
+            f"{(complaint[1] if complaint else str(error))[:300]}. Replace that op or cut it off. "
+            "A recurrent layer needs a fixed batch size: qat.quantize_model(..., inputs=TensorSpec)"
         ) from error
     model = schema.ModelT.InitFromPackedBuf(content)
     graph = model.subgraphs[0]

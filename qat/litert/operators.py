@@ -1,7 +1,7 @@
 """The LiteRT operators for each kind in the op table. Versions are those that first had int8."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
@@ -90,12 +90,31 @@ def _convolution(site: Site) -> None:
         fusedActivationFunction=_ACTIVATIONS[match.bounds],
     )
     if geometry.depthwise:
-        settings.depthMultiplier = match.detail.kernel.shape[-1]
+        settings.depthMultiplier = match.output.shape[-1] // match.inputs[0].shape[-1]
         code, version, permutation = Op.DEPTHWISE_CONV_2D, 3, [2, 0, 1, 3]
     else:
         grouped = match.detail.kernel.shape[2] != match.inputs[0].shape[3]
         code, version, permutation = Op.CONV_2D, 6 if grouped else 3, [3, 0, 1, 2]
     site.builder.operator(code, version, [x, *_weights(site, permutation)], site.output, settings)
+
+
+def _batch_norm(site: Site) -> None:
+    """A depthwise 1x1 convolution, which takes only images."""
+    shape, builder = site.node.match.output.shape.as_list(), site.builder
+    if len(shape) == 4:
+        return _convolution(site)
+    pixels = [None if None in shape else int(np.prod(shape[:-1])), 1, 1, shape[-1]]
+    before, after = (
+        builder.tensor(f"{site.node.key}/{name}", pixels, "int8", site.quantization(like))
+        for name, like in (("before", site.inputs[0]), ("after", site.output))
+    )
+    builder.operator(
+        Op.RESHAPE, 1, [*site.inputs, site.indices("pixels", [-1, *pixels[1:]])], before
+    )
+    _convolution(replace(site, inputs=[before], output=after))
+    builder.operator(
+        Op.RESHAPE, 1, [after, site.indices("shape", [n or -1 for n in shape])], site.output
+    )
 
 
 def _dense(site: Site) -> None:
@@ -169,6 +188,7 @@ EMITTERS: dict[str, Callable[[Site], None]] = {
     "conv": _convolution,
     "depthwise_conv": _convolution,
     "dense": _dense,
+    "batch_norm": _batch_norm,
     "add": _add,
     "relu": lambda site: site.emit(Op.RELU if site.node.match.bounds == RELU else Op.RELU6, 2),
     "softmax": lambda site: site.emit(Op.SOFTMAX, 2, settings=options("Softmax", beta=1.0)),

@@ -11,14 +11,26 @@ from qat.grid import INT8_OFFSET
 from qat.litert import float_part
 from qat.litert.builder import Builder, Op, Quantization
 from qat.litert.operators import EMITTERS, Site, computed_operands
+from qat.rewriters.patterns.linear import Linear
 from qat.rewriters.phase import grids
 from qat.rewriters.plan import Node
 from qat.rewriters.table import KINDS, Scale
 
 
+def _require_inference(node: Node) -> None:
+    match = node.match
+    norm = match.detail.normalization if isinstance(match.detail, Linear) else None
+    opaque = match.kind == "batch_norm" and norm is None
+    if match.kind == "dropout" or opaque or (norm and norm.training):
+        raise QatError(
+            f"{node.path} has a dropout or batch norm that may run in training mode, which LiteRT "
+            "cannot do; let it follow the model's `training` argument, or build it for inference"
+        )
+
+
 def _parameters(wrapped: Any, nodes: tuple[Node, ...]) -> list[dict[str, tf.Tensor]]:
-    tensors: list[Any] = [
-        n.match.detail.tensors() if KINDS[n.match.kind].weighted else {} for n in nodes
+    tensors = [
+        n.match.detail.tensors() if isinstance(n.match.detail, Linear) else {} for n in nodes
     ]
     values = wrapped.prune([], tensors)()
     for node, named in zip(nodes, values, strict=True):
@@ -39,6 +51,8 @@ class Writer:
     ):
         self._plan, self._inputs, self._outputs = traced.plan, inputs, traced.outputs
         self._ending, nodes = traced.ending, self._plan.nodes
+        for node in nodes:
+            _require_inference(node)
         self._grids = grids(self._plan, table, True)
         self._parameters = _parameters(wrapped, nodes)
         needed = [entrance.tensor for entrance in self._plan.entrances]
@@ -122,11 +136,6 @@ class Writer:
         inputs = [self._integers[tensor.name] for tensor in match.inputs]
         if match.kind == "identity":
             return inputs[0]
-        if match.kind not in EMITTERS:
-            raise QatError(
-                f"{node.path} applies {match.kind} even with training=False, which LiteRT cannot "
-                "do; let the layer follow the model's `training` argument"
-            )
         output = self._integer_tensor(node.key, match.output)
         operands = [self._plain[tensor.name] for tensor in computed_operands(node)]
         EMITTERS[match.kind](Site(self._builder, node, inputs, output, parameters, operands))

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
+
+Item = TypeVar("Item")
 
 SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 VARIABLE_OPS = frozenset({"ReadVariableOp", "VariableV2", "Variable"})
@@ -42,6 +44,20 @@ def constant(tensor: tf.Tensor) -> Any:
     """The tensor's value as an array, or None if it is not a constant."""
     value = tf.get_static_value(skip_identities(tensor))
     return None if value is None else np.asarray(value)
+
+
+def inputs_first(items: Iterable[Item], inputs: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """`items` and what they depend on, in their own order where that can run. Cycles are cut."""
+    ordered, seen = [], set()
+    stack = [(item, False) for item in items][::-1]
+    while stack:
+        item, ready = stack.pop()
+        if ready:
+            ordered.append(item)
+        elif item not in seen:
+            seen.add(item)
+            stack += [(item, True), *((other, False) for other in list(inputs(item))[::-1])]
+    return ordered
 
 
 def needed_for(outputs: Sequence[tf.Tensor], region: Sequence[tf.Operation]) -> list[tf.Operation]:

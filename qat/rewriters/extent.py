@@ -10,10 +10,11 @@ import tensorflow as tf
 
 from qat.rewriters.dataflow import Dataflow, producers, reachable
 from qat.rewriters.match import Match
+from qat.rewriters.patterns.operands import split_operands
 from qat.rewriters.table import KINDS, Scale
 
 # Where a graph goes on into losses or postprocessing, only these follow the last kernels.
-_TAIL = frozenset({"identity", "reshape", "concat", "add"})
+_TAIL = frozenset({"identity", "reshape", "concat", "add", "batch_norm"})
 
 
 def _kernel_ops(matches: Sequence[Match]) -> list[tf.Operation]:
@@ -39,10 +40,24 @@ def _wanted(candidates: Sequence[Match]) -> set[str]:
     wanted: set[str] = set()
     for match in reversed(candidates):
         kind = KINDS[match.kind]
-        # The input of a softmax may hold a mask of huge negative numbers.
-        if kind.weighted or (match.output.name in wanted and kind.scale is not Scale.FIXED):
+        # A softmax may read a mask of huge numbers, and a batch norm features of any size.
+        risky = kind.scale is Scale.FIXED or match.kind == "batch_norm"
+        if kind.weighted or (match.output.name in wanted and not risky):
             wanted.update(tensor.name for tensor in match.inputs)
     return wanted
+
+
+def _before_noise(tensor: tf.Tensor, flow: Dataflow) -> tf.Tensor:
+    """Looks past random noise and masks, so that training quantizes whatever inference does."""
+    start = source = tensor
+    while tensor.op.type in ("Add", "AddV2", "Mul", "RealDiv"):
+        operands = split_operands(tensor.op, flow.is_activation)
+        if operands is None or flow.is_activation(operands[1]):
+            break
+        noisy = source is not start or not flow.is_parameter(operands[1])
+        tensor = operands[0]
+        source = tensor if noisy else source
+    return source
 
 
 def left_float(candidates: Sequence[Match], flow: Dataflow, open_ended: bool) -> dict[Match, str]:
@@ -53,7 +68,7 @@ def left_float(candidates: Sequence[Match], flow: Dataflow, open_ended: bool) ->
     reasons = {}
     for match in candidates:
         kind, names = KINDS[match.kind], [tensor.name for tensor in match.inputs]
-        continues = any(name in fixed for name in names) and all(
+        continues = any(_before_noise(t, flow).name in fixed for t in match.inputs) and all(
             tensor.name in wanted or tensor.op in features for tensor in match.inputs
         )
         grids = {fixed.get(name) for name in names}

@@ -113,6 +113,8 @@ class Lowering:
         # The other ops stay as they are, between a dequantize and a rounding.
         for tensor, value in zip(match.inputs, inputs, strict=True):
             redirect(match.ops, tensor, value.floats)
+        if match.kind == "batch_norm" and match.detail:
+            return self._lone_batch_norm(node, inputs[0], target)
         if kind.scale is Scale.SHARED:
             return self._on_shared_grid(node, inputs, target)
         if kind.scale is Scale.OWN:
@@ -154,6 +156,15 @@ class Lowering:
         value.stretch = stretch
         return value
 
+    def _lone_batch_norm(self, node: Node, x: Value, target: Grid) -> Value:
+        if x.shape.rank == 4:
+            return self._observe(node.key, node.match.output, self._layer(node, x, target))
+        pixels = tf.reshape(x.floats, [-1, 1, 1, x.shape[-1]])
+        rounded = self._layer(node, Value(self._backend, pixels.shape, x.grid, pixels), target)
+        floats = tf.reshape(self._observe(node.key, pixels, rounded).floats, tf.shape(x.floats))
+        floats.set_shape(x.shape)
+        return Value(self._backend, x.shape, rounded.edge.grid, floats)
+
     def _layer(self, node: Node, x: Value, target: Grid) -> Rounded:
         match = node.match
         linear: Linear = match.detail
@@ -170,7 +181,7 @@ class Lowering:
         )
         norm = linear.normalization
         batch_statistics = self._phase.batch_statistics if norm and norm.training else False
-        tapped = self._is_tapped(node)
+        tapped = KINDS[match.kind].weighted and self._is_tapped(node)
         output = self._backend.layer(edge, layer, target, batch_statistics, tapped)
         if norm and norm.training:
             feed_updates(norm, output, batch_statistics)

@@ -1,6 +1,7 @@
 """Makes the Plan for a graph. It changes nothing, so a refusal leaves the graph as it was."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Protocol
 
 import tensorflow as tf
@@ -65,6 +66,9 @@ def make_plan(
     )
     paths = {match: path_by_key[keys[match]] for match in matches}
     options = {match: config.for_layer(paths[match]) for match in matches}
+    for match in matches:
+        if match.kind == "batch_norm":  # Its kernel of ones then loses nothing.
+            options[match] = replace(options[match], weight_bits=8, per_channel=True)
     reasons = {match: "skipped by a rule" for match in matches if options[match].skip}
     reasons |= left_float([match for match in matches if match not in reasons], flow, whole_graph)
     inner = before_kernels(matches)

@@ -46,6 +46,7 @@ KINDS = {
         Scale.OWN, _on(linear.convolution, "DepthwiseConv2dNative") | _DILATED, weighted=True
     ),
     "dense": Kind(Scale.OWN, _DENSE, weighted=True),
+    "batch_norm": Kind(Scale.OWN, {}),  # See _match.
     "add": Kind(Scale.OWN, _on(arithmetic.add, *ADD)),
     "relu": Kind(Scale.OWN, _on(activations.relu, "Relu", "Relu6")),
     "softmax": Kind(Scale.FIXED, _on(activations.softmax, "Softmax"), fixed_grid=_PROBABILITY),
@@ -67,12 +68,15 @@ KINDS = {
 
 
 def _match(op: tf.Operation, flow: Dataflow) -> Match:
+    in_control_flow = op.type != "Switch" and tf_private.in_control_flow(op)
+    if not in_control_flow and (match := linear.lone_batch_norm(op, flow)):
+        return match
     patterns = [kind.patterns[op.type] for kind in KINDS.values() if op.type in kind.patterns]
     if patterns and op.outputs[0].dtype != tf.float32:
         raise Refused(f"it computes in {op.outputs[0].dtype.name}")
     if patterns and any(tensor.shape.rank is None for tensor in (op.inputs[0], op.outputs[0])):
         raise Refused("the rank of its input is not known")
-    if tf_private.in_control_flow(op):
+    if in_control_flow:
         raise Refused("it is inside a cond or a while loop")
     for pattern in patterns:
         if match := pattern(op, flow):

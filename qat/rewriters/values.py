@@ -23,7 +23,8 @@ class Value:
     @property
     def edge(self) -> Edge:
         if self._edge is None:
-            self._edge = self._backend.quantize(self._floats, self.grid).edge
+            with tf.name_scope("input"):
+                self._edge = self._backend.quantize(self._floats, self.grid).edge
         return self._edge
 
     @property

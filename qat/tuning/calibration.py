@@ -3,13 +3,14 @@
 import itertools
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
 from qat import tf_private
 from qat.errors import QatError
 from qat.frontends.program import Program
-from qat.ranges import STATE_SIZE, observed_rows, updated
+from qat.ranges import STATE_SIZE, summarized
 from qat.rewriters.lowering import Lowering, backend_for
 from qat.rewriters.phase import observing_phase
 from qat.tuning.batches import as_batches
@@ -34,14 +35,12 @@ def calibrate(program: Program, data: Any, steps: int | None) -> None:
         phase = observing_phase(plan, tf.zeros([len(keys), STATE_SIZE]))
         return Lowering(plan, phase, backend_for(plan)).observed()
 
-    table = None
     batches = itertools.islice(as_batches(data, program.input_specs), steps)
-    for batch in tqdm(batches, "calibrating", steps, leave=False, disable=None, unit="batch"):
-        observed = observe(batch)
-        table = tf.zeros([len(keys), STATE_SIZE]) if table is None else table
-        table = updated(table, observed, least_rate=0.0)
-    if table is None:
+    progress = tqdm(batches, "calibrating", steps, leave=False, disable=None, unit="batch")
+    seen = [observe(batch).numpy() for batch in progress]
+    if not seen:
         raise QatError("the calibration data is empty")
-    if not tf.reduce_all(observed_rows(table)):
+    finite = [observed for observed in seen if np.isfinite(observed).all()]
+    if not finite:
         raise QatError("every calibration batch gave NaN or infinity; check the data and weights")
-    program.ranges.write(keys, table)
+    program.ranges.write(keys, tf.constant(summarized(np.stack(finite))))

@@ -1,3 +1,4 @@
+import copy
 import json
 import zipfile
 
@@ -88,3 +89,47 @@ def test_files_that_cannot_be_loaded(keras, tmp_path):
     }.items():
         with pytest.raises(qat.QatError, match=message):
             qat.load_model(tmp_path / f"{name}.keras")
+
+
+def test_adapted_layers_keep_their_state_in_the_copy(keras):
+    x, words = 100 + 50 * images(shape=[6]), np.array([[7], [40], [7], [3]])
+    norm, lookup = keras.layers.Normalization(), keras.layers.IntegerLookup(output_mode="one_hot")
+    norm.adapt(x)
+    lookup.adapt(words)
+    for first, data in ((norm, x), (lookup, words)):
+        source = keras.Input(data.shape[1:], dtype=data.dtype.name)
+        model = keras.Model(source, keras.layers.Dense(3)(first(source)))
+        np.testing.assert_allclose(qat.quantize_model(model, delay=9)(data), model(data), atol=1e-5)
+
+
+def test_a_copy_that_would_differ_is_refused(keras):
+    class Scale(keras.layers.Layer):
+        def __init__(self, factor=1.0, **options):
+            super().__init__(**options)
+            self.factor = factor
+
+        def get_config(self):
+            return {}
+
+        def call(self, x):
+            return x * self.factor
+
+    with pytest.raises(qat.QatError, match=r"computes something else.*in_place=True"):
+        qat.quantize_model(network(keras, lambda layers, x: layers.Dense(2)(Scale(3.0)(x))))
+
+
+def test_a_regularizer_that_was_added_later_is_never_lost(keras):
+    model = small_net(keras)
+    head = model.get_layer("head")
+    if keras.__name__ == "keras":
+        head.kernel.regularizer = keras.regularizers.L2()
+        assert len(qat.quantize_model(model).losses) == 1
+    else:
+        head.add_loss(lambda: tf.reduce_sum(head.kernel**2))
+        with pytest.raises(qat.QatError, match="in_place=True"):
+            qat.quantize_model(model)
+
+
+def test_deepcopy(keras):
+    model = calibrated(small_net(keras))
+    np.testing.assert_array_equal(copy.deepcopy(model)(images()), model(images()))

@@ -236,3 +236,87 @@ actual = run_litert("{tmp_path}/m.tflite", images())[0]
 np.testing.assert_array_equal(actual, model(images()))
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+
+
+def in_a_row(*names, **options):
+    def body(layers, x):
+        made = {
+            "conv": lambda: layers.Conv2D(4, 3, activation=options.get("activation")),
+            "norm": lambda: layers.BatchNormalization(momentum=0.5, **options.get("norm", {})),
+            "dropout": lambda: layers.Dropout(0.05),
+            "noise": lambda: layers.GaussianNoise(0.01),
+            "pool": layers.GlobalAveragePooling2D,
+        }
+        for name in names:
+            x = made[name]()(x)
+        return x
+
+    return body
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        in_a_row("conv", "norm", "conv", "pool", activation="relu"),
+        in_a_row("norm", "conv", "pool"),
+        in_a_row("conv", "dropout", "norm", "conv", "pool", "norm"),
+        in_a_row("conv", "noise", "pool"),
+        in_a_row("conv", "norm", "conv", "pool", norm={"synchronized": True}),
+    ],
+    ids=["norm after relu", "norm first", "norm after dropout", "noise", "synchronized"],
+)
+def test_training_observes_every_range_that_inference_needs(keras, body):
+    model = network(keras, body)
+    quantized = qat.quantize_model(model)
+    for one in (model, quantized):
+        fit(one, images(), steps=12, optimizer=keras.optimizers.SGD(0.0))
+    expected = model(images())
+    assert np.linalg.norm(quantized(images()) - expected) < 0.15 * np.linalg.norm(expected)
+
+
+def test_a_lone_batch_norm_can_be_unfrozen_later(keras):
+    model = network(
+        keras, in_a_row("conv", "norm", "pool", activation="relu", norm={"trainable": False})
+    )
+    quantized = calibrated(model)
+    quantized.layers[2].trainable = True
+    fit(quantized, images())
+    assert not np.array_equal(quantized.layers[2].moving_mean, model.layers[2].moving_mean)
+
+
+def test_a_layer_that_only_inference_has_is_refused(keras):
+    class Odd(keras.layers.Layer):
+        def call(self, x, training=False):
+            return x if training else tf.reduce_mean(x, 1)
+
+    model = network(keras, lambda layers, x: Odd(name="odd")(layers.Dense(2)(x)))
+    with pytest.raises(qat.QatError, match=r"odd computes differently.*Rule\('\^odd\$'"):
+        qat.quantize_model(model)
+
+
+def test_a_persistent_tape(keras):
+    model = calibrated(small_net(keras))
+    with tf.GradientTape(persistent=True) as tape:
+        y = model(images(), training=True)
+    assert np.any(tape.gradient(y, model.trainable_weights)[0])
+
+
+def test_second_order_gradients_are_right_or_refused(keras, native_ops):
+    model = network(keras, lambda layers, x: layers.Dense(2)(layers.Dense(4)(x)), [5])
+    data = images(shape=[5])
+    x = tf.constant(data / 2)
+
+    @tf.function
+    def penalty_gradient(one):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = one(x) ** 2
+            penalty = inner.gradient(y, x) ** 2
+        return outer.gradient(penalty, one.trainable_weights)[0]
+
+    expected = penalty_gradient(model)
+    actual = penalty_gradient(calibrated(model, data, backend="portable"))
+    assert np.linalg.norm(actual - expected) < 0.05 * np.linalg.norm(expected)
+    with pytest.raises(Exception, match="backend='portable'"):
+        penalty_gradient(calibrated(model, data))

@@ -1,3 +1,5 @@
+import re
+
 from tests.helpers import run_qat
 
 SCRIPT = """
@@ -31,3 +33,45 @@ def test_a_tf1_script_runs_until_it_uses_what_is_gone(tmp_path):
 def test_a_missing_script():
     assert "neither a file nor a module" in run_qat("run", "no/such.py", fails=True)
     assert "neither a file nor a module" in run_qat("run", "json.nothing", fails=True)
+
+
+SLIM_IDIOMS = """
+import sys
+import numpy as np
+import tensorflow as tf
+slim, quantize = tf.contrib.slim, tf.contrib.quantize
+images = np.random.RandomState(0).normal(size=(16, 6, 6, 3)).astype(np.float32)
+
+def net(training):
+    with slim.arg_scope([slim.batch_norm], is_training=training, decay=0.5):
+        x = slim.conv2d(tf.constant(images), 4, 3, normalizer_fn=slim.batch_norm)
+        x = slim.conv2d(x, 4, 3, activation_fn=None)
+        x = slim.batch_norm(slim.dropout(x, 0.95, is_training=training is True))
+        x = slim.fully_connected(slim.flatten(x), 8, normalizer_fn=slim.batch_norm)
+        x = slim.fully_connected(x, 5)
+        return slim.batch_norm(x, fused=False, is_training=training is True)
+
+for switch in (False, True):
+    with tf.Graph().as_default(), tf.Session() as session:
+        loss = tf.reduce_mean(net(tf.placeholder_with_default(True, []) if switch else True) ** 2)
+        quantize.create_training_graph()
+        step = slim.learning.create_train_op(loss, tf.train.GradientDescentOptimizer(1e-4))
+        session.run(tf.global_variables_initializer())
+        for _ in range(15):
+            session.run(step)
+        tf.train.Saver().save(session, sys.argv[1])
+    outputs = []
+    for quantized in (False, True):
+        with tf.Graph().as_default(), tf.Session() as session:
+            y = net(False)
+            assert not quantized or all(row.quantized for row in quantize.create_eval_graph())
+            tf.train.Saver().restore(session, sys.argv[1])
+            outputs.append(session.run(y))
+    print("error", np.linalg.norm(outputs[1] - outputs[0]) / np.linalg.norm(outputs[0]))
+"""
+
+
+def test_slims_batch_norms_train_the_ranges_that_evaluation_needs(tmp_path):
+    (tmp_path / "idioms.py").write_text(SLIM_IDIOMS)
+    errors = re.findall(r"error (\S+)", run_qat("run", tmp_path / "idioms.py", tmp_path / "model"))
+    assert [0 < float(error) < 0.15 for error in errors] == [True, True]

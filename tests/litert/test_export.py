@@ -44,6 +44,8 @@ BODIES = {
     "lone relu": lambda L, x: L.ReLU(6.0)(L.MaxPool2D()(conv(L, x))),
     "dense": lambda L, x: L.BatchNormalization()(L.Dense(9)(L.Flatten()(L.Dense(5, "relu")(x)))),
     "reshape": lambda L, x: L.Reshape((-1, 2))(conv(L, x)),
+    "lone batch norm": lambda L, x: L.ReLU()(L.BatchNormalization()(conv(L, x, activation="relu"))),
+    "lone batch norm on rows": lambda L, x: L.BatchNormalization()(L.Flatten()(conv(L, x))),
     "softmax": lambda L, x: conv(L, x, activation="softmax"),
     "sigmoid": lambda L, x: conv(L, conv(L, x, activation="sigmoid")),
 }

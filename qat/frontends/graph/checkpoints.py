@@ -58,7 +58,9 @@ def kind_of(reader: Any) -> str:
 def state_values(record: Record, reader: Any) -> dict[str, Any]:
     """The values for a record's variables, from a checkpoint of any kind."""
     widths = record.config.widths()
-    values = {range_variable(key): np.zeros(STATE_SIZE, np.float32) for key in record.ranges}
+    values: dict[str, Any] = {
+        range_variable(key): np.zeros(STATE_SIZE, np.float32) for key in record.ranges
+    }
     values |= {
         record.step_variable: np.int64(0),
         record.widths_variable: np.array([widths.encode()], object),
@@ -82,6 +84,11 @@ def require_same_widths(checkpoint: str, trained: str, config: Config) -> None:
 def _require_fit_for_evaluation(record: Record, values: dict[str, Any], prefix: str) -> None:
     require_same_widths(prefix, values[record.widths_variable][0].decode(), record.config)
     missing = [key for key in record.ranges if values[range_variable(key)][2] == 0]
+    if 0 < len(missing) < len(record.ranges):
+        raise QatError(
+            f"{prefix} has no range for {missing[0]}, because the training graph did not round "
+            "that tensor; build both graphs alike there, or skip the layer in both with a qat.Rule"
+        )
     if missing:
         raise QatError(
             f"{prefix} has no range for {len(missing)} of {len(record.ranges)} tensors, such as "

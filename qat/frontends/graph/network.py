@@ -6,7 +6,14 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from qat.rewriters.dataflow import VARIABLE_OPS, Dataflow, producers, reachable, skip_identities
+from qat.rewriters.dataflow import (
+    VARIABLE_OPS,
+    Dataflow,
+    inputs_first,
+    producers,
+    reachable,
+    skip_identities,
+)
 from qat.rewriters.keys import CONSTANT
 from qat.rewriters.patterns.batch_norm import FUSED
 
@@ -48,7 +55,7 @@ def _without_observers(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
     for op in ops:
         for tensor in op.inputs:
             readers[tensor.op].append(op)
-    observers = set()
+    observers: set[tf.Operation] = set()
     for op in reversed(ops):
         if (
             op.type.endswith("Summary")
@@ -71,7 +78,9 @@ def _start_of(x: tf.Tensor, ops: set[tf.Operation]) -> tf.Tensor:
 
 def find_network(ops: Sequence[tf.Operation], scope: str | None = None) -> Dataflow:
     """It begins at the first kernels, or the padding before them; so preprocessing stays float."""
-    ops = _without_observers(ops)
+    given = set(ops)
+    # A TF1 cond adds its switches after the ops that read them.
+    ops = _without_observers(inputs_first(ops, lambda op: [p for p in producers(op) if p in given]))
     weights = Dataflow(ops, inputs=())
     if scope:
         prefix = scope.rstrip("/") + "/"

@@ -1,6 +1,7 @@
 """Copies a Keras model with its weights."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from qat.errors import QatError
@@ -40,8 +41,8 @@ def _rebuilt(model: Any) -> Any:
         return copy(model)
 
 
-def copy_model(model: Any, build: Any) -> Any:
-    """`build(copy)` calls a copy that does not have its weights yet."""
+def copy_model(model: Any, build: Callable[[Any], Any], fingerprint: Callable[[Any], Any]) -> Any:
+    """`build` calls a copy that has no weights yet; `fingerprint` must agree on both models."""
     keras = version_of(model)
     try:
         copy = _rebuilt(model)
@@ -53,7 +54,10 @@ def copy_model(model: Any, build: Any) -> Any:
         for theirs, ours in pairs:  # Parents come first, and their setting spreads downward.
             ours.trainable = theirs.trainable
         for theirs, ours in pairs:
-            keras.copy_own_weights(theirs, ours)
+            keras.copy_own_state(theirs, ours)
+        # Only the user's classes can have a config that leaves something out.
+        if _custom_objects(model) and fingerprint(copy) != fingerprint(model):
+            raise ValueError("the model that its config describes computes something else")
     except Exception as error:
         raise QatError(
             f"Keras cannot copy this model ({type(error).__name__}: {error}). Give its custom "

@@ -22,7 +22,7 @@ from qat.rewriters.plan import Plan
 from qat.rewriters.planner import make_plan
 
 
-class Quantized:
+class QatModel:
     """What a quantized model's class adds to the float model's. Its names keep clear of theirs."""
 
     _qat_base: type
@@ -102,7 +102,7 @@ def _quantized_class(base: Any) -> type:
         return reattached(self, run(self, args, kwargs, training), training)
 
     members = {"call": call, "_qat_base": base, "__module__": __name__}
-    return type(base)(Quantized.__name__, (Quantized, base), members)
+    return type(base)(QatModel.__name__, (QatModel, base), members)
 
 
 def _weight_name(key: str) -> str:
@@ -119,6 +119,7 @@ def _convert(model: Any, state: State) -> Any:
     vars(model).update(qat_ranges=weights, qat_step=step, _qat_state=state)
     object.__setattr__(model, "__class__", _quantized_class(model.__class__))
     keras.forget_traces(model)
+    keras.module.utils.get_custom_objects()[QatModel.__name__] = QatModel  # For copy.deepcopy.
     return model
 
 
@@ -126,7 +127,7 @@ def quantize(model: Any, config: Config, in_place: bool, example: Any) -> Any:
     keras = version_of(model)
     if not isinstance(model, keras.module.Model):
         raise QatError(f"expected a Keras model, not the layer {model.name}")
-    if any(isinstance(layer, Quantized) for layer in keras.walk(model)):
+    if any(isinstance(layer, QatModel) for layer in keras.walk(model)):
         raise QatError(
             "this model, or a model inside it, is already quantized; quantize the float model once"
         )
@@ -143,13 +144,13 @@ def quantize(model: Any, config: Config, in_place: bool, example: Any) -> Any:
     if not model.built:
         raise QatError("the model has no weights yet; call it on a batch, or load its weights")
     if not in_place:
-        model = copy_model(model, build)
+        model = copy_model(model, build, state.fingerprint)
     state.discover(model)
     return _convert(model, state)
 
 
 def program(model: Any) -> Program:
-    if not isinstance(model, Quantized):
+    if not isinstance(model, QatModel):
         raise QatError("this model is not quantized; use the one that qat.quantize_model returns")
     state = model._qat_state
     trace = functools.partial(state.trace, _float_view(model))
@@ -157,6 +158,6 @@ def program(model: Any) -> Program:
 
 
 def load(path: str, custom_objects: dict[str, Any] | None, compile: bool) -> Any:
-    custom_objects = {**(custom_objects or {}), Quantized.__name__: Quantized}
+    custom_objects = {**(custom_objects or {}), QatModel.__name__: QatModel}
     keras = saving.version_that_saved(path)
     return keras.module.models.load_model(path, custom_objects=custom_objects, compile=compile)

@@ -1,6 +1,8 @@
 """What `qat` knows about a quantized Keras model, beyond the float model."""
 
 import functools
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +16,7 @@ from qat.frontends.keras.calls import detached
 from qat.frontends.keras.names import KerasNames
 from qat.frontends.keras.versions import version_of
 from qat.frontends.program import Traced
+from qat.rewriters.dataflow import Dataflow
 from qat.rewriters.plan import Plan
 from qat.rewriters.planner import make_plan
 
@@ -26,15 +29,32 @@ class State:
     range_keys: list[str] = field(default_factory=list)
     functions: dict[Any, Any] = field(default_factory=dict)  # Traces for eager callers.
 
+    def _call(
+        self, model: Any, inputs: Sequence[tf.Tensor], training: bool
+    ) -> tuple[region.Results, Dataflow]:
+        packed = tf.nest.pack_sequence_as(self.input_specs, list(inputs))
+        call = functools.partial(detached, model, lambda: model(packed, training=training))
+        return region.trace(call, inputs)[:2]
+
     def trace(self, model: Any, inputs: Sequence[tf.Tensor], training: bool = False) -> Traced:
         """Adds the float `model` to the current graph, and plans it."""
         names = KerasNames(model)
-        packed = tf.nest.pack_sequence_as(self.input_specs, list(inputs))
-        call = functools.partial(detached, model, lambda: model(packed, training=training))
         with names.watching_calls():
-            results, flow, _ = region.trace(call, inputs)
+            results, flow = self._call(model, inputs, training)
         plan = make_plan(flow, self.config, names, self.paths)
         return Traced(plan, _named_outputs(model, results.outputs))
+
+    def fingerprint(self, model: Any) -> Counter[object]:
+        """The ops and float constants of the float `model`'s inference, in no order."""
+        found: Counter[object] = Counter()
+
+        def note(*inputs: tf.Tensor) -> None:
+            for op in self._call(model, inputs, False)[1].ops:
+                is_value = op.type == "Const" and op.outputs[0].dtype.is_floating
+                found[op.get_attr("value").SerializeToString() if is_value else op.type] += 1
+
+        tf.compat.v1.wrap_function(note, tf.nest.flatten(self.input_specs))
+        return found
 
     def discover(self, model: Any) -> None:
         """Finds the layers and ranges of the float `model`, in both of its modes."""
@@ -50,6 +70,15 @@ class State:
                 "there is nothing to quantize: the model has no float32 convolution or dense "
                 f"layer that qat supports and the rules leave in.\n{plans[0]}"
             )
+        unseen = set(plans[0].range_keys) - set(plans[1].range_keys)
+        for node in plans[0].nodes:
+            tensors = (*node.match.inputs, node.match.output)
+            if any(unseen.intersection(plans[0].quantizers[t.name].keys) for t in tensors):
+                raise QatError(
+                    f"{node.path} computes differently in training, so training would never see "
+                    f"the range that inference needs ({min(unseen)}). Keep it float with "
+                    f"rules=[qat.Rule({'^' + re.escape(node.path) + '$'!r}, skip=True)]"
+                )
         self.paths = {**plans[1].paths, **plans[0].paths}
         self.range_keys = sorted({key for plan in plans for key in plan.range_keys})
 

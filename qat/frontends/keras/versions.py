@@ -36,9 +36,15 @@ class Keras:
         """Adds a zeroed, non-trainable weight to a built model. Checkpoints know it by `name`."""
         raise NotImplementedError
 
-    def copy_own_weights(self, source: Any, target: Any) -> None:
+    def copy_own_state(self, source: Any, target: Any) -> None:
+        """Everything of one layer that its config leaves out."""
+        if hasattr(source, "set_vocabulary"):
+            target.set_vocabulary(source.get_vocabulary())
         for theirs, ours in zip(self.own_weights(source), self.own_weights(target), strict=True):
             ours.assign(theirs)
+        target.activity_regularizer = source.activity_regularizer
+        if hasattr(target, "finalize_state"):  # Normalization caches its statistics.
+            target.finalize_state()
 
     def call_losses(self, layer: Any) -> list[tf.Tensor]:
         """The layer's own list of the losses that its last call added."""
@@ -91,10 +97,11 @@ class Keras3(Keras):
         tf_private.track(model, name, weight)
         return weight
 
-    def copy_own_weights(self, source: Any, target: Any) -> None:
-        super().copy_own_weights(source, target)
+    def copy_own_state(self, source: Any, target: Any) -> None:
+        super().copy_own_state(source, target)
         for theirs, ours in zip(self.own_weights(source), self.own_weights(target), strict=True):
-            ours.trainable = theirs.trainable
+            ours.trainable, ours.constraint = theirs.trainable, theirs.constraint
+            ours.regularizer = theirs.regularizer
 
     def call_losses(self, layer: Any) -> list[tf.Tensor]:
         return layer._losses
@@ -113,7 +120,8 @@ class TfKeras(Keras):
     package = "tf_keras"
 
     def own_weights(self, layer: Any) -> list[Any]:
-        return [*layer._trainable_weights, *layer._non_trainable_weights]
+        weights = (*layer._trainable_weights, *layer._non_trainable_weights)
+        return [weight for weight in weights if hasattr(weight, "assign")]  # Not lookup tables.
 
     def variable(self, weight: Any) -> tf.Variable:
         return weight
@@ -128,6 +136,11 @@ class TfKeras(Keras):
             experimental_autocast=False,
             aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
         )
+
+    def copy_own_state(self, source: Any, target: Any) -> None:
+        if len(source._callable_losses) != len(target._callable_losses):
+            raise ValueError(f"{source.name} has losses or regularizers that its config does not")
+        super().copy_own_state(source, target)
 
     def call_losses(self, layer: Any) -> list[tf.Tensor]:
         return layer._eager_losses

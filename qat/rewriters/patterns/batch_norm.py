@@ -5,10 +5,12 @@
 While training, the moving statistics are found through the ops that update them.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
+from qat import tf_private
 from qat.rewriters.dataflow import (
     VARIABLE_OPS,
     Dataflow,
@@ -50,6 +52,21 @@ class Normalization:
         return self.mean.reported is not None
 
 
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """A batch norm in training whose statistics the fused op cannot supply: synchronized, say."""
+
+    ops: tuple[tf.Operation, ...]
+
+
+def _ops_between(x: tf.Tensor, last: tf.Operation, flow: Dataflow) -> tuple[tf.Operation, ...]:
+    def behind(op: tf.Operation) -> list[tf.Operation]:
+        return [tensor.op for tensor in op.inputs if tensor is not x and flow.is_activation(tensor)]
+
+    _, *earlier = reachable([last], behind)
+    return (*earlier, last)
+
+
 def _from_batch(reported: tf.Tensor, own: set[tf.Operation]) -> Statistic | None:
     """Follows a batch statistic to its moving average, keeping out of batch norm's `own` ops."""
     first = [op for op in reported.consumers() if op not in own]
@@ -73,7 +90,7 @@ def _from_batch(reported: tf.Tensor, own: set[tf.Operation]) -> Statistic | None
     return None
 
 
-def _fused(op: tf.Operation, flow: Dataflow) -> Normalization | None:
+def _fused(op: tf.Operation, flow: Dataflow) -> Normalization | Opaque | None:
     _, gamma, beta, mean, variance = op.inputs
     if op.get_attr("data_format") != b"NHWC" or not all(map(flow.is_parameter, (gamma, beta))):
         return None
@@ -84,7 +101,7 @@ def _fused(op: tf.Operation, flow: Dataflow) -> Normalization | None:
         return found if flow.is_parameter(mean) and flow.is_parameter(variance) else None
     batch_mean, batch_variance = (_from_batch(tensor, set()) for tensor in op.outputs[1:3])
     if batch_mean is None or batch_variance is None:
-        return None
+        return Opaque((op,))
     rate = op.get_attr("exponential_avg_factor")
     return replace(
         found, mean=batch_mean, variance=batch_variance, unbiased_variance=True, rate=rate
@@ -111,7 +128,9 @@ def _split_shift(shift: tf.Tensor, factor: tf.Tensor) -> tuple[tf.Tensor | None,
     return (None, mean.op.inputs[0]) if mean.op.type == "Neg" else None
 
 
-def _spelled_out(multiply: tf.Operation, x: tf.Tensor, flow: Dataflow) -> Normalization | None:
+def _spelled_out(
+    multiply: tf.Operation, x: tf.Tensor, flow: Dataflow
+) -> Normalization | Opaque | None:
     add = flow.sole_consumer(multiply.outputs[0], *ADD)
     factor = other_operand(multiply, x)
     inverse_deviation, gamma = factor, None
@@ -132,27 +151,46 @@ def _spelled_out(multiply: tf.Operation, x: tf.Tensor, flow: Dataflow) -> Normal
     if any(tensor.shape != x.shape[-1:] for tensor in (*vectors, mean, variance)):
         return None
 
-    frozen = flow.is_parameter(mean) and flow.is_parameter(variance)
-    if not frozen and not _is_batch_mean(mean, x):
-        return None
-    _, *own = reachable(
-        [add], lambda op: [t.op for t in op.inputs if t is not x and flow.is_activation(t)]
-    )
-    statistics = [
-        Statistic(tensor) if frozen else _from_batch(tensor, set(own))
-        for tensor in (mean, variance)
-    ]
+    own = _ops_between(x, add, flow)
+    if flow.is_parameter(mean) and flow.is_parameter(variance):
+        statistics: list[Statistic | None] = [Statistic(mean), Statistic(variance)]
+    else:
+        statistics = [_from_batch(tensor, set(own)) for tensor in (mean, variance)]
     if statistics[0] is None or statistics[1] is None:
+        return Opaque(own)
+    found = Normalization(own, gamma, beta, statistics[0], statistics[1], value.item())
+    return Opaque(own) if found.training and not _is_batch_mean(mean, x) else found
+
+
+def _switched(switch: tf.Operation, x: tf.Tensor, flow: Dataflow) -> Opaque | None:
+    """A TF1 cond between a training and an inference batch norm."""
+    fused = next((op for op in readers(switch) if op.type in FUSED), None)
+    merge = fused and flow.sole_consumer(fused.outputs[0], "Merge")
+    if not merge or tf_private.in_control_flow(merge):
         return None
-    return Normalization((*own, add), gamma, beta, statistics[0], statistics[1], value.item())
+    return (
+        Opaque(_ops_between(x, merge, flow))
+        if all(t.op.type in FUSED for t in merge.inputs)
+        else None
+    )
+
+
+def all_on(x: tf.Tensor, flow: Dataflow) -> Iterator[Normalization | Opaque]:
+    """The batch norms over the last axis of `x`."""
+    for op in flow.consumers(x):
+        found: Normalization | Opaque | None = None
+        if op.type in FUSED and op.inputs[0] is x:
+            found = _fused(op, flow)
+        elif op.type == "Mul":
+            found = _spelled_out(op, x, flow)
+        elif op.type == "Switch":
+            found = _switched(op, x, flow)
+        if found:
+            yield found
 
 
 def find(x: tf.Tensor, flow: Dataflow) -> Normalization | None:
-    """The batch norm over the last axis that is all the network does with `x`."""
-    if fused := flow.sole_consumer(x, *FUSED):
-        return _fused(fused, flow)
-    for op in flow.consumers(x):
-        found = _spelled_out(op, x, flow) if op.type == "Mul" else None
-        if found and not flow.is_output(x) and set(flow.consumers(x)) <= set(found.ops):
-            return found
-    return None
+    """The batch norm that is all the network does with `x`, if the fused op can take it over."""
+    found = next(all_on(x, flow), None)
+    sole = found and not flow.is_output(x) and set(flow.consumers(x)) <= set(found.ops)
+    return found if sole and isinstance(found, Normalization) else None

@@ -21,7 +21,7 @@ from qat.rewriters.patterns.operands import (
 @dataclass(frozen=True, eq=False)
 class Linear:
     convolution: Convolution
-    kernel: tf.Tensor
+    kernel: tf.Tensor  # None for a batch norm on its own, which gets a 1x1 kernel of ones.
     convolved: tf.Tensor  # The value before the bias.
     bias: tf.Tensor | None = None
     normalization: batch_norm.Normalization | None = None
@@ -39,7 +39,10 @@ class Linear:
         bias = values.get("bias")
         if bias is not None and bias.shape.rank != 1:
             bias = tf.reshape(bias, [-1])
-        layer = Layer(self.convolution, values["kernel"], bias)
+        kernel = (
+            values["kernel"] if "kernel" in values else tf.ones([1, 1, self.convolved.shape[-1], 1])
+        )
+        layer = Layer(self.convolution, kernel, bias)
         if not (norm := self.normalization):
             return layer
         mean, variance = values["moving_mean"], values["moving_variance"]
@@ -135,6 +138,20 @@ def dilated_convolution(split: tf.Operation, flow: Dataflow) -> Match | None:
     else:
         geometry = replace(geometry, paddings=tuple(paddings.reshape(-1).tolist()))
     return _chain(kind, (split, op, merge), kernel, geometry, flow)
+
+
+def lone_batch_norm(op: tf.Operation, flow: Dataflow) -> Match | None:
+    """Its first op could be of almost any type. The detail is None where it stays in place."""
+    for x in filter(flow.is_activation, op.inputs):
+        for found in batch_norm.all_on(x, flow):
+            if op in found.ops and x.dtype == tf.float32:
+                detail = None
+                if isinstance(found, batch_norm.Normalization):
+                    if x.shape.rank != 4 and x.shape.as_list().count(None) > 1:
+                        return None
+                    detail = Linear(Convolution(depthwise=True), None, x, normalization=found)
+                return with_relu(Match("batch_norm", (x,), found.ops, detail), flow)
+    return None
 
 
 def _require_plain_product(op: tf.Operation) -> None:
