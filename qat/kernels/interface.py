@@ -71,7 +71,7 @@ class Layer:
         return tf.reshape(self.kernel, [*self.kernel.shape[:2], 1, -1])
 
     def folded(self) -> Folded:
-        zeros = tf.zeros(self.kernel_by_channel().shape[-1], tf.float64)
+        zeros = tf.zeros(tf.shape(self.kernel_by_channel())[-1:], tf.float64)
         bias = zeros if self.bias is None else tf.cast(self.bias, tf.float64)
         if self.batch_norm is None:
             return Folded(zeros + 1, bias)

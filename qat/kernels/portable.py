@@ -5,10 +5,22 @@ an inactive grid has scale 1, and selects the unrounded values. Unlike the nativ
 also take a mix of active and inactive grids.
 """
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import tensorflow as tf
 
 from qat.grid import Grid, weight_grid
-from qat.kernels.interface import UNBOUNDED, Bounds, Edge, Layer, LayerOutput, Rounded, Window
+from qat.kernels.interface import (
+    UNBOUNDED,
+    Bounds,
+    Convolution,
+    Edge,
+    Layer,
+    LayerOutput,
+    Rounded,
+    Window,
+)
 from qat.kernels.stock_convolution import convolve, pad
 
 
@@ -21,24 +33,78 @@ def _divide(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.cast(a, tf.float64) / tf.cast(b, tf.float64), tf.float32)
 
 
-def _round(steps: tf.Tensor, target: Grid, bounds: Bounds) -> Rounded:
-    """Applies the activation function to values in units of the target's scale, and rounds."""
-    fixed = tf.stop_gradient(steps)
+def _round(steps: tf.Tensor, packed: tf.Tensor, bounds: Bounds) -> tuple[tf.Tensor, ...]:
+    """Applies the activation function to values in units of the grid's scale, and rounds."""
+    fixed, target = tf.stop_gradient(steps), Grid(packed)
     low, high = bounds.low / target.scale, bounds.high / target.scale
     clamped = tf.clip_by_value(fixed, low, high)
     code = tf.math.rint(clamped)
     clipped = tf.clip_by_value(code, -target.zero_point, target.top_code - target.zero_point)
     passes = (fixed > low) & (fixed < high) & (tf.equal(code, clipped) | ~target.active)
     zero = steps - fixed  # Carries the gradient, and is NaN where `steps` is not finite.
-    data = tf.add(tf.where(target.active, clipped, clamped), tf.where(passes, zero, 0.0), "codes")
+    data = tf.where(target.active, clipped, clamped) + tf.where(passes, zero, 0.0)
     grid = target.stretched(1 + tf.reduce_sum(tf.stop_gradient(zero)))
     extremes = [tf.minimum(tf.reduce_min(clamped), 0), tf.maximum(tf.reduce_max(clamped), 0)]
-    return Rounded(Edge(data, grid), tf.stack(extremes) * grid.scale)
+    return data, grid.packed, tf.stack(extremes) * grid.scale
+
+
+class _Terms(NamedTuple):
+    """What a layer's parameters come to. All but the codes are per channel."""
+
+    codes: tf.Tensor
+    unit: tf.Tensor  # The real value of 1 in the accumulator.
+    factor: tf.Tensor  # This and the next fold in the moving statistics.
+    offset: tf.Tensor
+    sign: tf.Tensor  # This and the next two are the device's epilogue.
+    bias_codes: tf.Tensor
+    multiplier: tf.Tensor
+
+
+def _terms(parameters: dict[str, Any], source: tf.Tensor, target: tf.Tensor) -> _Terms:
+    """Takes a Layer's fields, with the kernel by channel, and packed grids."""
+    layer, before, after = Layer(Convolution(), **parameters), Grid(source), Grid(target)
+    kernel, folded = layer.kernel, layer.folded()
+    weights = weight_grid(kernel, folded, before.scale, layer.weight_bits, layer.per_channel)
+    rounding = before.active | after.active
+    step = tf.where(rounding, weights.step, 1.0)
+    return _Terms(
+        _with_gradient_of(kernel / step, tf.where(rounding, weights.codes(kernel), kernel)),
+        before.scale * step,
+        tf.cast(folded.factor, tf.float32),
+        tf.cast(folded.bias, tf.float32),
+        weights.sign,
+        weights.bias_codes(folded, before.scale),
+        _divide(before.scale * weights.scale, after.scale),
+    )
+
+
+def _traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls one graph function for all shapes of a rank."""
+    traced = tf.function(function, autograph=False)
+
+    def any_size(leaf: Any) -> Any:
+        return (
+            tf.TensorSpec([None] * leaf.shape.rank, leaf.dtype.base_dtype)
+            if tf.is_tensor(leaf)
+            else leaf
+        )
+
+    return lambda *args: traced.get_concrete_function(*tf.nest.map_structure(any_size, args))(*args)
 
 
 class Portable:
+    def __init__(self, share_functions: bool = False) -> None:
+        """Shared functions make a large graph several times smaller, and quicker to build."""
+        wrap = _traced_once if share_functions else lambda function: function
+        self._terms, self._rounding = wrap(_terms), wrap(_round)
+
+    def _round(self, steps: tf.Tensor, target: Grid, bounds: Bounds) -> Rounded:
+        data, packed, observed = self._rounding(steps, target.packed, bounds)
+        data.set_shape(steps.shape)
+        return Rounded(Edge(tf.identity(data, "codes"), Grid(packed)), observed)
+
     def quantize(self, values: tf.Tensor, target: Grid, bounds: Bounds = UNBOUNDED) -> Rounded:
-        return _round(values * (1 / target.scale), target, bounds)
+        return self._round(values * (1 / target.scale), target, bounds)
 
     def dequantize(self, x: Edge) -> tf.Tensor:
         return x.data * x.grid.scale
@@ -57,7 +123,7 @@ class Portable:
         scaled = sum(tf.cast(x.data, tf.int32) * multipliers[i] for i, x in enumerate((a, b)))
         code = tf.cast(tf.bitwise.right_shift(scaled + unit // 2, shift), tf.float32)
         settled = tf.where(fixed_point, tf.clip_by_value(total, code - 0.499, code + 0.499), total)
-        return _round(_with_gradient_of(total, settled), target, bounds)
+        return self._round(_with_gradient_of(total, settled), target, bounds)
 
     def max_pool(self, x: Edge, window: Window) -> Edge:
         padding = "SAME" if window.same_padding else "VALID"
@@ -73,24 +139,26 @@ class Portable:
         expose_convolved: bool = False,
     ) -> LayerOutput:
         """Convolves once, with the codes of the unfolded kernel, and folds in the epilogue."""
-        kernel, folded = layer.kernel_by_channel(), layer.folded()
-        weights = weight_grid(kernel, folded, x.grid.scale, layer.weight_bits, layer.per_channel)
-        rounding = x.grid.active | target.active
-        step = tf.where(rounding, weights.step, 1.0)
-        codes = tf.where(rounding, weights.codes(kernel), kernel)
-        codes = tf.reshape(_with_gradient_of(kernel / step, codes), layer.kernel.shape)
-        accumulator = convolve(x.data, codes, layer.convolution)
-        unit = x.grid.scale * step
+        names = ("bias", "batch_norm", "epsilon", "weight_bits", "per_channel")
+        parameters = {name: getattr(layer, name) for name in names}
+        terms = self._terms(
+            parameters | {"kernel": layer.kernel_by_channel()}, x.grid.packed, target.packed
+        )
+        accumulator = convolve(
+            x.data, tf.reshape(terms.codes, layer.kernel.shape), layer.convolution
+        )
 
         # The real output is (accumulator - center) * unit * factor + offset.
-        factor, offset = (tf.cast(part, tf.float32) for part in folded)
+        unit, factor, offset = terms.unit, terms.factor, terms.offset
         center, mean, variance = tf.zeros_like(unit), None, None
         if layer.batch_norm is not None:
             gamma, beta, mean, variance = layer.batch_norm
             if batch_statistics is not False:
                 average, spread = tf.nn.moments(accumulator, [*range(accumulator.shape.rank - 1)])
                 spread *= tf.square(unit)
-                pixels = tf.cast(tf.size(accumulator, tf.int64) // unit.shape[0], tf.float32)
+                pixels = tf.cast(
+                    tf.size(accumulator, tf.int64) // accumulator.shape[-1], tf.float32
+                )
                 correction = pixels / tf.maximum(pixels - 1, 1) if layer.unbiased_variance else 1.0
                 center, factor, offset, mean, variance = (
                     tf.where(batch_statistics, *choices)
@@ -106,8 +174,9 @@ class Portable:
 
         if batch_statistics is not True:
             # What the device computes: an int32 accumulator and bias, then one float32 multiply.
-            biased = accumulator * weights.sign + weights.bias_codes(folded, x.grid.scale)
-            deployed = biased * _divide(x.grid.scale * weights.scale, target.scale)
+            deployed = (accumulator * terms.sign + terms.bias_codes) * terms.multiplier
             as_deployed = x.grid.active & target.active & tf.logical_not(batch_statistics)
             steps = _with_gradient_of(steps, tf.where(as_deployed, deployed, steps))
-        return LayerOutput(_round(steps, target, layer.bounds), mean, variance, accumulator * unit)
+        return LayerOutput(
+            self._round(steps, target, layer.bounds), mean, variance, accumulator * unit
+        )

@@ -127,7 +127,8 @@ def rewrite(graph: tf.Graph | None, config: Config, scope: str | None, training:
     if graph.finalized:
         raise QatError("the graph is finalized; rewrite it before creating the session")
     plan = plan_graph(graph, config, scope)
-    backend = backend_for(plan) if training else Portable()  # A frozen copy runs without qat.
+    # With stock ops only, a frozen copy runs without qat.
+    backend = backend_for(plan) if training else Portable(share_functions=True)
     state_scope = f"{scope.rstrip('/')}/qat" if scope else "qat"
     with (
         graph.as_default(),
