@@ -95,6 +95,7 @@ def ssd(source: str, data: Path, folder: Path) -> str:
     reader.label_map_path = str(data / "labels.pbtxt")
     config.graph_rewriter.quantization.delay = 1
     # Moving statistics must settle within these few steps, or inference collapses to a constant.
+    config.model.ssd.feature_extractor.override_base_feature_extractor_hyperparams = True
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "in.config").write_text(re.sub(r"\bdecay: [\d.]+", "decay: 0.01", str(config)))
     detection("legacy.train", train_dir=folder, pipeline_config_path=folder / "in.config")

@@ -27,11 +27,11 @@ _inlining_before: list[bool] = []
 
 
 @contextlib.contextmanager
-def _functions_inlined() -> Iterator[None]:
-    """Makes nested tf.functions add their ops to the current graph, where patterns can see them."""
+def functions_inlined(inlined: bool) -> Iterator[None]:
+    """Inlined tf.functions add their ops to the current graph, where patterns can see them."""
     with _inlining:  # Replicas trace in threads that overlap, and the setting is global.
         _inlining_before.append(tf.config.functions_run_eagerly())
-        tf.config.run_functions_eagerly(True)
+        tf.config.run_functions_eagerly(inlined)
     try:
         yield
     finally:
@@ -55,7 +55,7 @@ def trace(
     graph = tf.compat.v1.get_default_graph()
     inputs = _captured(arguments)
     start = len(graph.get_operations())
-    with _functions_inlined():
+    with functions_inlined(True):
         results = call()
     region = graph.get_operations()[start:]
     outputs = symbolic(results.outputs)

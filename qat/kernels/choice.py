@@ -1,7 +1,10 @@
 """Picks the backend for the graph that is being traced."""
 
+import contextlib
+import contextvars
 import functools
 import warnings
+from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -19,10 +22,23 @@ def _warn_once(reason: str) -> None:
     warnings.warn(f"qat is using its slower, portable backend: {reason}", stacklevel=2)
 
 
+_stock_only = contextvars.ContextVar("stock_only", default=False)
+
+
+@contextlib.contextmanager
+def stock_ops_only() -> Iterator[None]:
+    token = _stock_only.set(True)
+    try:
+        yield
+    finally:
+        _stock_only.reset(token)
+
+
 def choose_backend(config: Config, device: str = "") -> Backend:
     """`device` is that of the ops being replaced. Ops end up on a GPU only if there is one."""
     # A saved model must load without qat, and XLA cannot compile the native op.
-    if config.backend == "portable" or tf_private.is_saving() or tf_private.is_compiling():
+    saving = _stock_only.get() or tf_private.is_saving()
+    if config.backend == "portable" or saving or tf_private.is_compiling():
         return Portable()
     on_cpu = tf.DeviceSpec.from_string(device).device_type == "CPU"
     if config.backend == "auto" and not on_cpu and tf.config.get_visible_devices("GPU"):

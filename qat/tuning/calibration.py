@@ -37,7 +37,8 @@ def calibrate(program: Program, data: Any, steps: int | None) -> None:
 
     batches = itertools.islice(as_batches(data, program.input_specs), steps)
     progress = tqdm(batches, "calibrating", steps, leave=False, disable=None, unit="batch")
-    seen = [observe(batch).numpy() for batch in progress]
+    traced = observe.get_concrete_function()  # A graph, even if functions run eagerly.
+    seen = [traced(batch).numpy() for batch in progress]
     if not seen:
         raise QatError("the calibration data is empty")
     finite = [observed for observed in seen if np.isfinite(observed).all()]

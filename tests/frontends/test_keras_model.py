@@ -133,3 +133,55 @@ def test_a_regularizer_that_was_added_later_is_never_lost(keras):
 def test_deepcopy(keras):
     model = calibrated(small_net(keras))
     np.testing.assert_array_equal(copy.deepcopy(model)(images()), model(images()))
+
+
+def subclassed(keras, bypass):
+    class Custom(keras.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.conv = keras.layers.Conv2D(2, 3)
+
+        def call(self, x):
+            return self.conv(x)
+
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                y = self.conv(data[0]) if bypass else self(data[0], training=True)
+            gradients = tape.gradient(y, self.trainable_weights)
+            self.optimizer.apply_gradients(zip(gradients, self.trainable_weights, strict=True))
+            return {"loss": tf.reduce_mean(y)}
+
+    model = Custom()
+    model(images())
+    return qat.quantize_model(model, inputs=images())
+
+
+def test_a_custom_train_step_is_quantized_or_refused(keras):
+    model = subclassed(keras, bypass=False)
+    fit(model, images(), steps=2)
+    assert int(model.qat_step) == 2
+    with pytest.raises(Exception, match="would train in float"):
+        fit(subclassed(keras, bypass=True), images())
+
+
+@pytest.mark.parametrize("mode", ["jit_compile", "run_eagerly", "all functions eagerly"])
+def test_ways_of_running(keras, mode):
+    model = qat.quantize_model(small_net(keras))
+    model.compile("sgd", "mse", **({} if " " in mode else {mode: True}))
+    tf.config.run_functions_eagerly(" " in mode)
+    try:
+        fit(model, images(), steps=2)
+        qat.calibrate(model, images())
+        predicted = model.predict(images(), verbose=0)
+    finally:
+        tf.config.run_functions_eagerly(False)
+    assert int(model.qat_step) == 2
+    assert np.mean(predicted == model(images()).numpy()) > 0.99
+
+
+def test_a_saved_model_has_stock_ops_only(keras, tmp_path):
+    model = calibrated(small_net(keras))
+    model.export(str(tmp_path))
+    assert b"QatLayer" not in (tmp_path / "saved_model.pb").read_bytes()
+    loaded = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_array_equal(loaded.serve(images()), model(images()))

@@ -294,6 +294,11 @@ def test_a_layer_that_only_inference_has_is_refused(keras):
         qat.quantize_model(model)
 
 
+def test_an_array_inside_a_function(keras):
+    model = calibrated(small_net(keras))
+    np.testing.assert_array_equal(tf.function(lambda: model(images()))(), model(images()))
+
+
 def test_a_persistent_tape(keras):
     model = calibrated(small_net(keras))
     with tf.GradientTape(persistent=True) as tape:

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from qat import tf_private
@@ -15,7 +16,8 @@ from qat.frontends.keras.names import KerasNames
 from qat.frontends.keras.state import State, input_specs
 from qat.frontends.keras.versions import version_of
 from qat.frontends.program import Program
-from qat.frontends.region import Results, call_rewritten
+from qat.frontends.region import Results, call_rewritten, functions_inlined
+from qat.kernels.choice import stock_ops_only
 from qat.ranges import NO_RANGES, STATE_SIZE, Ranges, observed_rows
 from qat.rewriters.dataflow import Dataflow
 from qat.rewriters.plan import Plan
@@ -25,10 +27,28 @@ from qat.rewriters.planner import make_plan
 class QatModel:
     """What a quantized model's class adds to the float model's. Its names keep clear of theirs."""
 
-    _qat_base: type
+    _qat_base: Any
     _qat_state: State
     qat_ranges: dict[str, Any]
     qat_step: Any
+
+    @tf_private.not_autographed
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        state: State = self._qat_state
+        calls = state.calls
+        logs = tf_private.autographed(self._qat_base.train_step.__get__(self))(*args, **kwargs)
+        state.steps_call_model |= state.calls > calls  # Later steps may reuse a trace.
+        if not state.steps_call_model:
+            raise QatError(
+                "this model's train_step never calls the model itself, so it would train in float. "
+                "Let it call self(x, training=True), or quantize the models that it calls instead"
+            )
+        return logs
+
+    def export(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras traces before it saves, and a SavedModel must load without qat."""
+        with stock_ops_only():
+            return self._qat_base.export(self, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         return saving.to_config(_float_view(self), self._qat_state)
@@ -84,12 +104,17 @@ def _eagerly(model: Any, args: Any, kwargs: dict[str, Any], training: bool) -> R
         body = tf_private.not_autographed(lambda a, k: _rewritten(model, a, k, training))
         state.functions[key] = tf.function(body)
     try:
-        return state.functions[key](args, kwargs)
+        with functions_inlined(False):  # Even if the user runs functions eagerly.
+            return state.functions[key](args, kwargs)
     except tf.errors.InvalidArgumentError:
         ranges = _ranges(model)
         if training or tf.reduce_any(observed_rows(ranges.read(state.range_keys))):
             raise
         raise QatError(f"the model has no ranges yet: {NO_RANGES}") from None
+
+
+def _as_tensor(leaf: Any) -> Any:
+    return tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
 @functools.cache
@@ -98,6 +123,8 @@ def _quantized_class(base: Any) -> type:
     @functools.wraps(base.call)  # Keras reads the signature to know what to pass.
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         training = version_of(self).training_of(self, base.call.__get__(self), args, kwargs)
+        self._qat_state.calls += 1
+        args = tf.nest.map_structure(_as_tensor, args)  # Keras 3 may pass arrays on.
         run = _eagerly if tf.executing_eagerly() else _rewritten
         return reattached(self, run(self, args, kwargs, training), training)
 

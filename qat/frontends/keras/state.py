@@ -28,6 +28,8 @@ class State:
     paths: dict[str, str] = field(default_factory=dict)  # Of the layers, by key.
     range_keys: list[str] = field(default_factory=list)
     functions: dict[Any, Any] = field(default_factory=dict)  # Traces for eager callers.
+    calls: int = 0
+    steps_call_model: bool = False
 
     def _call(
         self, model: Any, inputs: Sequence[tf.Tensor], training: bool
