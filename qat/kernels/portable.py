@@ -5,7 +5,6 @@ an inactive grid has scale 1, and selects the unrounded values. Unlike the nativ
 also take a mix of active and inactive grids.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -21,6 +20,7 @@ from qat.kernels.interface import (
     Rounded,
     Window,
 )
+from qat.kernels.shared_functions import shared
 from qat.kernels.stock_convolution import convolve, pad
 
 
@@ -78,24 +78,10 @@ def _terms(parameters: dict[str, Any], source: tf.Tensor, target: tf.Tensor) -> 
     )
 
 
-def _traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Calls one graph function for all shapes of a rank."""
-    traced = tf.function(function, autograph=False)
-
-    def any_size(leaf: Any) -> Any:
-        return (
-            tf.TensorSpec([None] * leaf.shape.rank, leaf.dtype.base_dtype)
-            if tf.is_tensor(leaf)
-            else leaf
-        )
-
-    return lambda *args: traced.get_concrete_function(*tf.nest.map_structure(any_size, args))(*args)
-
-
 class Portable:
     def __init__(self, share_functions: bool = False) -> None:
-        """Shared functions make a large graph several times smaller, and quicker to build."""
-        wrap = _traced_once if share_functions else lambda function: function
+        """Shared functions make a large TF1 graph several times smaller, and quicker to build."""
+        wrap = shared if share_functions else lambda function: function
         self._terms, self._rounding = wrap(_terms), wrap(_round)
 
     def _round(self, steps: tf.Tensor, target: Grid, bounds: Bounds) -> Rounded:

@@ -139,6 +139,8 @@ def test_a_frozen_eval_graph_is_stock_and_equals_its_export(resource, options, t
     with model.session(tmp_path / "model") as session:
         expected = session.run(model.held["logits"], model.feed())
         model.freeze(session, tmp_path / "frozen.pb")
+        # As TensorFlow's freeze_graph does.
+        tf.graph_util.import_graph_def(model.graph.as_graph_def(add_shapes=True), name="")
 
     qat.export_frozen(tmp_path / "frozen.pb", tmp_path / "m.tflite")
     np.testing.assert_array_equal(run_litert(tmp_path / "m.tflite", 2 * X)[0], expected)
