@@ -9,6 +9,8 @@ from qat.errors import QatError
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     """On any failure, an earlier file at `path` stays as it was."""
+    if os.fspath(path).endswith(os.sep):
+        raise QatError(f"cannot write {path}: it names a folder, not a file")
     target = Path(path).resolve()
     draft = target.parent / f".qat-{secrets.token_hex(8)}"
     try:

@@ -58,9 +58,11 @@ def observed_rows(table: tf.Tensor) -> tf.Tensor:
     return table[:, 2] > 0
 
 
-def widest(observations: tf.Tensor) -> tf.Tensor:
-    """Combines the [low, high] pairs along the first axis, keeping any NaN."""
-    return tf.reduce_max(observations * [-1.0, 1.0], 0) * [-1.0, 1.0]
+def widest(observations: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Combines tensors of [low, high] pairs, keeping any NaN."""
+    if len(observations) == 1:
+        return observations[0]
+    return tf.reduce_max(tf.stack(observations) * [-1.0, 1.0], 0) * [-1.0, 1.0]
 
 
 def across_replicas(observed: tf.Tensor) -> tf.Tensor:
@@ -68,7 +70,7 @@ def across_replicas(observed: tf.Tensor) -> tf.Tensor:
     context = tf.distribute.get_replica_context()
     if context is None or context.num_replicas_in_sync == 1:
         return observed
-    return widest(context.all_gather(observed[None], 0))
+    return widest(tf.unstack(context.all_gather(observed[None], 0), context.num_replicas_in_sync))
 
 
 def _own_copy(variable: tf.Variable) -> tf.Variable:

@@ -107,3 +107,7 @@ def track(parent: Any, name: str, child: Any) -> None:
 
 def untrack(parent: Any, name: str) -> None:
     parent._delete_tracking(name)
+
+
+def last_step(hook: tf.compat.v1.train.StopAtStepHook) -> int:
+    return hook._last_step

@@ -7,7 +7,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tf2",
         action="store_true",
-        help="keep TensorFlow 2's behaviour (the default for names that end in _tf2 or _v2)",
+        help="keep TensorFlow 2's behaviour (the default for the detection API's TF2 scripts)",
     )
     parser.add_argument(
         "--delay",

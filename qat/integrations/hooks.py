@@ -1,13 +1,14 @@
 """What `qat run` changes in the functions that scripts call, each as its module is imported."""
 
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 import wrapt
 
-from qat import api
+from qat import api, tf_private
 from qat.errors import QatError
 from qat.frontends.graph import checkpoints
 from qat.frontends.graph.record import records_in
@@ -24,9 +25,8 @@ def _restore(original: Callable[..., Any], arguments: dict[str, Any]) -> None:
     saver, session, path = arguments["self"], arguments["sess"], arguments["save_path"]
     if session is not None and path and saver.saver_def and _is_quantized(session.graph):
         restore_op = session.graph.as_graph_element(saver.saver_def.restore_op_name)
-        targets = checkpoints.targets_of_saver(restore_op)
-        if checkpoints.includes_ranges(session.graph, targets):
-            return checkpoints.restore_targets(session, path, targets)
+        if checkpoints.restore_in_place_of_saver(session, restore_op, os.fsdecode(path)):
+            return None
     return original()
 
 
@@ -51,6 +51,17 @@ def _slim_train(original: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     return original()
 
 
+def _stop_at_step(original: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    original()
+    session, last_step = arguments["session"], tf_private.last_step(arguments["self"])
+    for record in records_in(session.graph.get_operations()):
+        variables = session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
+        ours = [variable for variable in variables if variable.op.name == record.step_variable]
+        step, counts = session.run([tf.compat.v1.train.get_global_step(session.graph), ours])
+        if counts == [0]:
+            checkpoints.require_steps_left("that was restored", step, last_step)
+
+
 def _patch(module: str, name: str, hook: Hook) -> None:
     """The hook gets the call's arguments by name, and a function that makes the call.
 
@@ -72,6 +83,11 @@ def _patch(module: str, name: str, hook: Hook) -> None:
 
 def install(delay: int | None) -> None:
     _patch("tensorflow.python.training.saver", "Saver.restore", _restore)
+    _patch(
+        "tensorflow.python.training.basic_session_run_hooks",
+        "StopAtStepHook.after_create_session",
+        _stop_at_step,
+    )
     _patch("tf_slim.ops.variables", "assign_from_checkpoint", _assign_from_checkpoint)
     _patch("tf_slim.learning", "train", _slim_train)
     _patch(

@@ -31,7 +31,7 @@ def launch(script: str, flags: list[str], tf2: bool, delay: int | None) -> None:
     from qat.integrations import aliases, hooks
 
     hooks.install(delay)
-    aliases.install(tf2 or script.removesuffix(".py").endswith(("_tf2", "_v2")))
+    aliases.install(tf2 or script.removesuffix(".py").endswith(("_tf2", "exporter_main_v2")))
     sys.argv = [script, *flags]
     if is_file:
         runpy.run_path(script, run_name="__main__")

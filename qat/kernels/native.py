@@ -119,10 +119,13 @@ def _layer_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor |
     direct = gradients[-1]
     if not op.get_attr("expose_convolved") or direct.op.type == "ZerosLike":
         direct = tf.constant([])
+    main = gradients[_CARRIER]
+    if main.op.type == "ZerosLike":  # Of the empty carrier.
+        main = tf.zeros_like(op.outputs[_SAVED])
     carried, *results = _ops().qat_layer_gradient(
         codes,
         values,
-        gradients[_CARRIER],
+        main,
         grid,
         parameters[0],
         op.outputs[_SAVED],

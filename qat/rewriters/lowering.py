@@ -6,7 +6,6 @@ reader, and TensorFlow prunes it.
 
 import contextlib
 import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -45,7 +44,7 @@ class Lowering:
     """Does the rewrite when constructed.
 
     `kept` are tensors that the caller will `resolve`. Every quantized tensor that is kept or has
-    readers outside the plan goes through `on_exit`.
+    readers outside the plan goes through `on_exit`. A key has one observation for each clone.
     """
 
     def __init__(
@@ -60,7 +59,7 @@ class Lowering:
         self._kept = {tensor.name for tensor in kept}
         self._values: dict[str, Value] = {}
         self._replacements: dict[str, tf.Tensor] = {}
-        self._observed: dict[str, list[tf.Tensor]] = defaultdict(list)
+        self.observations: dict[str, list[Rounded]] = {key: [] for key in plan.range_keys}
         planned = {op for node in plan.nodes for op in node.match.ops}
         # Noted first, as ops that stay in place gain new readers.
         outside = [
@@ -87,8 +86,8 @@ class Lowering:
 
     def observed(self) -> tf.Tensor:
         """This run's [low, high] for each of the plan's range keys."""
-        seen = [self._observed[key] for key in self._plan.range_keys]
-        return tf.stack([widest(tf.stack(some)) if len(some) > 1 else some[0] for some in seen])
+        seen = self.observations.values()
+        return tf.stack([widest([one.observed for one in some]) for some in seen])
 
     def _grid(self, tensor: tf.Tensor) -> Grid:
         return self._phase.grids[self._plan.quantizers[tensor.name]]
@@ -97,7 +96,7 @@ class Lowering:
         return Value(self._backend, like.shape, rounded.edge.grid, rounded.edge)
 
     def _observe(self, key: str, like: tf.Tensor, rounded: Rounded) -> Value:
-        self._observed[key].append(rounded.observed)
+        self.observations[key].append(rounded)
         return self._value(like, rounded)
 
     def _lower(self, node: Node) -> Value:

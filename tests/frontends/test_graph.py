@@ -14,14 +14,14 @@ from tests.helpers import float_operators, run_litert
 def test_during_the_delay_training_is_the_float_graphs(resource, updates):
     values = []
     for quantized in (False, True):
-        model = Model(clones=["a", "b"], resource=resource, updates=updates)
+        # Two clones would race to update the moving statistics in place, in float too.
+        clones = ["a"] if updates == "in place" else ["a", "b"]
+        model = Model(clones=clones, resource=resource, updates=updates)
         if quantized:
             qat.create_training_graph(model.graph, quant_delay=9, gradient_dtype="float32")
         values.append(train(model, steps=2))
     for name, expected in values[0].items():
-        # Clones race to update the moving statistics in place, in float too.
-        tolerance = 0.03 if updates == "in place" and "moving" in name else 1e-4
-        np.testing.assert_allclose(values[1][name], expected, atol=tolerance, err_msg=name)
+        np.testing.assert_allclose(values[1][name], expected, atol=1e-4, err_msg=name)
 
 
 def test_names_do_not_depend_on_the_clones():
@@ -151,6 +151,9 @@ def test_a_frozen_eval_graph_is_stock_and_equals_its_export(resource, options, t
     for changes, message in [
         ({"outputs": ["nowhere"]}, "no node 'nowhere'"),
         ({"inputs": ["nowhere"]}, "nowhere"),
+        ({"outputs": ["logits:1"]}, "no tensor"),
+        ({"inputs": ["net/stem/weights"]}, "also depend on images"),
+        ({"input_range": [-1, 1e39]}, "input range"),
     ]:
         with pytest.raises(qat.QatError, match=message):
             qat.export_frozen(tmp_path / "frozen.pb", tmp_path / "m.tflite", **changes)
@@ -171,3 +174,47 @@ def test_files_that_cannot_be_exported(tmp_path):
     }.items():
         with pytest.raises(qat.QatError, match=message):
             qat.export_frozen(tmp_path / f"{name}.pb", tmp_path / "m.tflite")
+
+
+@pytest.mark.parametrize("backend", ["auto", "portable"])
+@pytest.mark.parametrize("name", ["logits", "pooled", "inner"])
+def test_a_loss_that_is_built_after_the_rewrite_moves_the_ranges(name, backend):
+    model = Model(clones=[""])
+    qat.create_training_graph(model.graph, backend=backend)
+    with model.graph.as_default():
+        model.loss = tf.reduce_mean(model.held[name] ** 2)
+    assert train(model, 2)["qat/step"] == 2
+
+
+@pytest.mark.parametrize("backend", ["auto", "portable"])
+def test_a_validation_tower_neither_runs_in_training_nor_moves_the_ranges(backend):
+    def net(x):
+        with v1.variable_scope("net", reuse=v1.AUTO_REUSE):
+            return tf.nn.conv2d(x, v1.get_variable("weights", [1, 1, 3, 2]), 1, "SAME")
+
+    with tf.Graph().as_default(), v1.Session() as session:
+        validation = v1.placeholder(tf.float32, X.shape)
+        named = tf.identity(tf.zeros(X.shape), "input")
+        outputs = [net(x) for x in (validation, named, tf.constant(X))]
+        qat.create_training_graph(backend=backend)
+        optimizer = v1.train.GradientDescentOptimizer(0.0)
+        steps = [optimizer.minimize(tf.reduce_sum(y)) for y in outputs[1:]]
+        session.run(v1.global_variables_initializer())
+        session.run(steps, {named: X + 1})
+        state = session.run("net/weights/input/qat_range/Read/ReadVariableOp:0")
+        np.testing.assert_allclose(state, [X.min(), X.max() + 1, 1, 0], rtol=1e-6)
+        assert len(np.unique(session.run(outputs[0], {validation: X}))) <= 256
+
+
+def test_a_training_graph_survives_a_meta_graph_import_into_a_scope():
+    model = Model(clones=["a", "b"])
+    qat.create_training_graph(model.graph)
+    with model.graph.as_default():
+        meta = v1.train.export_meta_graph()
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        v1.train.import_meta_graph(meta, import_scope="in")
+        loss = graph.get_tensor_by_name(f"in/{model.loss.name}")
+        step = v1.train.GradientDescentOptimizer(0.1).minimize(loss)
+        session.run(v1.global_variables_initializer())
+        session.run(step, {"in/images:0": X})
+        assert session.run("in/qat/step/Read/ReadVariableOp:0") == 1

@@ -81,6 +81,21 @@ def test_training_may_go_on_at_other_widths(tmp_path):
     assert evaluated(lambda session: qat.restore(session, tmp_path / "b"), weight_bits=4).std() > 0
 
 
+def test_a_path_that_looks_like_a_data_file(tmp_path):
+    saved = trained(tmp_path / "run.data-01/m")
+    np.testing.assert_equal(trained(None, steps=0, start_from=tmp_path / "run.data-01/m"), saved)
+
+
+def test_a_missing_variable_outside_the_network_is_an_error_too(tmp_path):
+    trained(tmp_path / "m")
+    model = Model()
+    with model.graph.as_default():
+        v1.get_variable("centers", [3], trainable=False)
+    qat.create_eval_graph(model.graph)
+    with pytest.raises(qat.QatError, match="such as centers"), model.session(tmp_path / "m"):
+        pass
+
+
 def test_a_path_that_is_no_checkpoint(tmp_path):
     with pytest.raises(qat.QatError, match="not a readable checkpoint"):
         evaluated(lambda session: qat.restore(session, tmp_path))

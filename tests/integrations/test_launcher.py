@@ -75,3 +75,38 @@ def test_slims_batch_norms_train_the_ranges_that_evaluation_needs(tmp_path):
     (tmp_path / "idioms.py").write_text(SLIM_IDIOMS)
     errors = re.findall(r"error (\S+)", run_qat("run", tmp_path / "idioms.py", tmp_path / "model"))
     assert [0 < float(error) < 0.15 for error in errors] == [True, True]
+
+
+MONITORED = """
+import sys
+import tensorflow as tf
+
+def train(quantized, last_step):
+    with tf.Graph().as_default():
+        numbers = tf.data.Dataset.range(99).make_one_shot_iterator()
+        if quantized == "with the iterator":
+            saveable = tf.data.experimental.make_saveable_from_iterator(numbers)
+            tf.add_to_collection(tf.GraphKeys.SAVEABLE_OBJECTS, saveable)
+        loss = tf.reduce_sum(tf.layers.dense(tf.ones([1, 2]), 2))
+        if quantized:
+            tf.contrib.quantize.create_training_graph()
+        step = tf.train.AdamOptimizer().minimize(loss, tf.train.get_or_create_global_step())
+        fetches, hooks = [numbers.get_next(), step], [tf.train.StopAtStepHook(last_step=last_step)]
+        folder = sys.argv[1] + str(quantized == "with the iterator")
+        with tf.train.MonitoredTrainingSession(checkpoint_dir=folder, hooks=hooks) as session:
+            while not session.should_stop():
+                number = session.run(fetches)[0]
+        return number
+
+train("with the iterator", 3)
+print("resumed at", train("with the iterator", 4))
+train(False, 3)
+train(True, 3)
+"""
+
+
+def test_monitored_sessions_resume_whole_and_refuse_to_train_nothing(tmp_path):
+    (tmp_path / "train_v2.py").write_text(MONITORED)
+    output = run_qat("run", tmp_path / "train_v2.py", tmp_path / "run", fails=True)
+    assert "resumed at 3" in output
+    assert "nothing would be trained" in output

@@ -3,7 +3,9 @@
 It only feeds and runs assignments that the graph has, so the graph may be finalized.
 """
 
+import itertools
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -38,10 +40,10 @@ class Target(NamedTuple):
 def open_checkpoint(path: str | os.PathLike[str]) -> tuple[str, Any]:
     """The prefix and a reader, from a prefix, one of a checkpoint's files, or a train directory."""
     prefix = os.fspath(path)
-    if tf.io.gfile.isdir(prefix) and not tf.io.gfile.exists(prefix + ".index"):
-        prefix = tf.train.latest_checkpoint(prefix) or prefix
-    prefix = prefix.removesuffix(".index").removesuffix(".meta").partition(".data-0")[0]
     try:
+        if tf.io.gfile.isdir(prefix) and not tf.io.gfile.exists(prefix + ".index"):
+            prefix = tf.train.latest_checkpoint(prefix) or prefix
+        prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", prefix)
         return prefix, tf.compat.v1.train.NewCheckpointReader(prefix)
     except (tf.errors.OpError, ValueError, RuntimeError) as error:
         reason = getattr(error, "message", error)
@@ -97,34 +99,33 @@ def _require_fit_for_evaluation(record: Record, values: dict[str, Any], prefix: 
 
 
 def _can_start_fresh(graph: tf.Graph) -> dict[str, tf.Variable]:
-    """Optimizer slots and counters: the variables that are no weight of the model."""
+    """The global step, and what the optimizer added after the rewrite. The rest is the model."""
     keys = tf.compat.v1.GraphKeys
-    weights = {
-        variable.op.name
-        for key in (keys.TRAINABLE_VARIABLES, keys.MODEL_VARIABLES)
-        for variable in graph.get_collection(key)
-    }
-    exits = (
-        graph.get_tensor_by_name(name).op
-        for r in records_in(graph.get_operations())
-        for name in r.exits
-    )
-    weights.update(op.name for op in reachable(exits, lambda op: [t.op for t in op.inputs]))
-    variables = graph.get_collection(keys.GLOBAL_VARIABLES)
-    return {variable.op.name: variable for variable in variables if variable.op.name not in weights}
+    variables = {v.op.name: v for v in graph.get_collection(keys.GLOBAL_VARIABLES)}
+    ours = {record.widths_variable for record in records_in(graph.get_operations())}
+    later = itertools.takewhile(lambda name: name not in ours, reversed(variables)) if ours else ()
+    trainable = {variable.op.name for variable in graph.get_collection(keys.TRAINABLE_VARIABLES)}
+    names = {*later, "global_step"} - trainable
+    return {name: variable for name, variable in variables.items() if name in names}
+
+
+def _state_for(
+    graph: tf.Graph, prefix: str, reader: Any, targets: Sequence[Target]
+) -> dict[str, Any]:
+    restored = {target.variable for target in targets}
+    state: dict[str, Any] = {}
+    for record in records_in(graph.get_operations()):
+        if restored.intersection(record.variables):
+            state |= state_values(record, reader)
+            if not record.training:
+                _require_fit_for_evaluation(record, state, prefix)
+    return state
 
 
 def restore_targets(session: Any, path: str | os.PathLike[str], targets: Sequence[Target]) -> None:
     """On an error, no variable has changed."""
     prefix, reader = open_checkpoint(path)
-    restored = {target.variable for target in targets}
-    state: dict[str, Any] = {}
-    for record in records_in(session.graph.get_operations()):
-        if restored.intersection(record.variables):
-            state |= state_values(record, reader)
-            if not record.training:
-                _require_fit_for_evaluation(record, state, prefix)
-
+    state = _state_for(session.graph, prefix, reader, targets)
     absent = [t for t in targets if t.variable not in state and not reader.has_tensor(t.saved_name)]
     fresh = _can_start_fresh(session.graph) if absent else {}
     lost = [target.saved_name for target in absent if target.variable not in fresh]
@@ -173,16 +174,28 @@ def _part(specification: str) -> tuple[slice, ...]:
     )
 
 
-def targets_of_saver(restore_op: tf.Operation) -> list[Target]:
+def restore_in_place_of_saver(session: Any, restore_op: tf.Operation, path: str) -> bool:
+    """Returns False where the Saver itself can do it, as it also knows iterators and tables."""
+    steps = [op for op in reachable([restore_op], lambda op: op.control_inputs) if op.inputs]
     targets = []
-    for op in reachable([restore_op], lambda op: op.control_inputs):
+    for op in steps:
         if (
             op.type in _ASSIGNMENTS
             and (source := skip_identities(op.inputs[1])).op.type == "RestoreV2"
         ):
             name, part = (constant(t)[source.value_index].decode() for t in source.op.inputs[1:])
             targets.append(Target(name, op, source, _part(part)))
-    return targets
+    prefix, reader = open_checkpoint(path)
+    state = _state_for(session.graph, prefix, reader, targets)
+    if not state or all(reader.has_tensor(target.saved_name) for target in targets):
+        return False
+    if len(steps) > len(targets):
+        raise QatError(
+            f"{prefix} lacks some of the variables, and this Saver also restores iterators or "
+            "tables; restore it once with qat.restore, which takes only the variables"
+        )
+    restore_targets(session, prefix, targets)
+    return True
 
 
 def targets_of_variables(variables: Sequence[tf.Variable]) -> list[Target]:
@@ -193,11 +206,6 @@ def targets_of_variables(variables: Sequence[tf.Variable]) -> list[Target]:
             Target(name, variable.initializer, variable.initializer.inputs[1], _part(part))
         )
     return targets
-
-
-def includes_ranges(graph: tf.Graph, targets: Sequence[Target]) -> bool:
-    ours = {name for record in records_in(graph.get_operations()) for name in record.variables}
-    return any(target.variable in ours for target in targets)
 
 
 def require_steps_left(checkpoint: str, step: int, wanted: int | None) -> None:

@@ -1,7 +1,7 @@
 """Turns a frozen eval graph back into the float graph and its plan, for export."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,13 +37,17 @@ def _ends(graph_def: Any) -> list[str]:
     return [node.name for node in graph_def.node if node.name not in read and node.op != "NoOp"]
 
 
-def _input_specs(graph_def: Any, names: Sequence[str] | None) -> list[tf.TensorSpec]:
+def _input_specs(
+    graph_def: Any, names: Sequence[str] | None, ends: Iterable[str]
+) -> list[tf.TensorSpec]:
     graph = graph_defs.imported(graph_def)
     names = names or [op.name for op in graph.get_operations() if op.type == "Placeholder"]
-    present = {node.name for node in graph_def.node}
-    for name in names:
-        if node_name(name) not in present or not tensor_name(name).endswith(":0"):
-            raise QatError(f"{name!r} is no first output of a node that the outputs depend on")
+    present = {tensor.name for op in graph.get_operations() for tensor in op.outputs}
+    for name in (*names, *ends):
+        if tensor_name(name) not in present:
+            raise QatError(f"{name!r} is no tensor that the outputs depend on")
+    if not all(tensor_name(name).endswith(":0") for name in names):
+        raise QatError("an input must be its node's first output; name a later node")
     tensors = [graph.get_tensor_by_name(tensor_name(name)) for name in names]
     return [tf.TensorSpec(tensor.shape, tensor.dtype, tensor.op.name) for tensor in tensors]
 
@@ -58,7 +62,7 @@ def _ranges(
     }
     if input_range:
         low, high = input_range
-        if not (low < high and np.isfinite(high - low)):
+        if not (-1e30 < low < high < 1e30):
             raise QatError(f"the input range is {low} to {high}; give two numbers, the lower first")
         first = next(iter(records[0].entrances.values()))
         states[first] = np.array([min(low, 0), max(high, 0), 1, 0], np.float32)
@@ -95,11 +99,19 @@ def program(
         name.removesuffix(":0"): exits.get(tensor_name(name), tensor_name(name)) for name in outputs
     }
 
-    specs = _input_specs(graph_defs.extract(graph_def, nodes, ends.values()), inputs)
+    specs = _input_specs(graph_defs.extract(graph_def, nodes, ends.values()), inputs, ends.values())
     for spec in specs:
         attributes = {"dtype": {"type": spec.dtype.as_datatype_enum}}
         nodes[spec.name] = tf.compat.v1.NodeDef(name=spec.name, op="Placeholder", attr=attributes)
     float_graph = graph_defs.extract(graph_def, nodes, ends.values())
+
+    unfed = [
+        n.name
+        for n in float_graph.node
+        if n.op == "Placeholder" and n.name not in {s.name for s in specs}
+    ]
+    if unfed:
+        raise QatError(f"the outputs also depend on {unfed[0]}; add it to the inputs")
 
     def trace(fed: Sequence[tf.Tensor]) -> Traced:
         input_map = {f"{spec.name}:0": tensor for spec, tensor in zip(specs, fed, strict=True)}

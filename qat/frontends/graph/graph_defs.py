@@ -24,7 +24,7 @@ def read_proto(path: str | os.PathLike[str], proto: Any) -> Any:
             return text_format.Parse(content.decode("utf-8-sig"), proto)
         proto.ParseFromString(content)
         return proto
-    except (tf.errors.OpError, message.Error, text_format.Error, ValueError) as error:
+    except (tf.errors.OpError, message.Error, text_format.Error, ValueError, TypeError) as error:
         reason = getattr(error, "message", error)
         raise QatError(f"cannot read {name} as a {type(proto).__name__}: {reason}") from None
 

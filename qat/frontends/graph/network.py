@@ -71,9 +71,12 @@ def _without_observers(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
 
 
 def _start_of(x: tf.Tensor, ops: set[tf.Operation]) -> tf.Tensor:
+    """Goes no further back than the padding, so that a script can still feed its named input."""
+    start = x
     while x.op in ops and x.op.type in _LEADING_OPS:
-        x = x.op.inputs[0]
-    return x
+        x, is_padding = x.op.inputs[0], x.op.type != "Identity"
+        start = x if is_padding else start
+    return start
 
 
 def find_network(ops: Sequence[tf.Operation], scope: str | None = None) -> Dataflow:

@@ -1,6 +1,7 @@
 """Rewrites a TF1 graph in place, for training or for evaluation."""
 
 import re
+from typing import cast
 
 import tensorflow as tf
 
@@ -8,6 +9,7 @@ from qat import tf_private
 from qat.config import Config
 from qat.errors import QatError
 from qat.frontends.graph import record as records
+from qat.frontends.graph.commit import Committing
 from qat.frontends.graph.held_tensors import pass_through
 from qat.frontends.graph.network import GraphNames, find_network, variable_behind
 from qat.kernels.interface import Backend
@@ -21,14 +23,6 @@ from qat.rewriters.table import KINDS
 
 _GRADIENT_SCOPE = re.compile(r"(^|/)gradients(_\d+)?/")
 _OPTIMIZER_OP = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]")
-_COMMIT = "_qat_commit"
-
-
-@tf.RegisterGradient("QatExit")
-def _commit_with_the_gradient(op: tf.Operation, gradient: tf.Tensor) -> tf.Tensor:
-    """All clones' gradients wait for the one commit, so it runs once per step."""
-    with tf.control_dependencies([op.graph.get_operation_by_name(op.get_attr(_COMMIT).decode())]):
-        return tf.identity(gradient)
 
 
 def plan_graph(graph: tf.Graph, config: Config, scope: str | None = None) -> Plan:
@@ -67,10 +61,7 @@ def _variable(name: str, value: object, dtype: tf.DType) -> tf.Variable:
         return tf.compat.v1.Variable(value, False, name=f"{name}/", dtype=dtype, use_resource=True)
 
 
-def _lower(
-    plan: Plan, phase: Phase, backend: Backend, record: records.Record
-) -> tuple[Lowering, list[tf.Operation]]:
-    """Returns the ops through which quantized values leave the network, too."""
+def _lower(plan: Plan, phase: Phase, backend: Backend, record: records.Record) -> Lowering:
     held = [node.match.output for node in plan.nodes]
     record_exits = len(held)
     held += [n.match.detail.convolved for n in plan.nodes if KINDS[n.match.kind].weighted]
@@ -82,7 +73,7 @@ def _lower(
         with placed_like(tensor.op):
             readers = [op for op in tensor.consumers() if op.name not in replaced]
             pass_through(tensor, lowering.resolve(tensor), readers)
-    return lowering, [tensor.op for tensor in exits.values()]
+    return lowering
 
 
 def _rewrite(plan: Plan, backend: Backend, record: records.Record) -> None:
@@ -102,13 +93,14 @@ def _rewrite(plan: Plan, backend: Backend, record: records.Record) -> None:
         table, step = ranges.read(keys), ranges.step.read_value()
 
     if record.training:
-        lowering, exits = _lower(plan, training_phase(plan, table, step), backend, record)
-        commit = tf.group(
-            ranges.commit(keys, table, lowering.observed()), widths.assign(wanted_widths)
+        committing = Committing(backend)
+        lowering = _lower(
+            plan, training_phase(plan, table, step), cast(Backend, committing), record
         )
-        for op in exits:
-            tf_private.set_attribute(op, "_gradient_op_type", s=b"QatExit")
-            tf_private.set_attribute(op, _COMMIT, s=commit.name.encode())
+        committing.on_gradient(
+            lowering.observations,
+            lambda seen: tf.group(ranges.commit(keys, table, seen), widths.assign(wanted_widths)),
+        )
         tf.constant(record.encode(), name=records.NAME)
         return
     message = ["The checkpoint was trained with", widths, "but this graph has", wanted_widths]
