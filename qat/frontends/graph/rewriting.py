@@ -38,9 +38,8 @@ def plan_graph(graph: tf.Graph, config: Config, scope: str | None = None) -> Pla
     ours = tuple(f"{record.state_scope}/" for record in earlier)
     flow = find_network([op for op in ops if not op.name.startswith(ours)], scope)
     replaced = {name for record in earlier for name in record.replaced}
-    if any(op.name in replaced and any(map(flow.is_activation, op.outputs)) for op in flow.ops) or (
-        earlier and not scope
-    ):
+    overlap = (op.name in replaced and any(map(flow.is_activation, op.outputs)) for op in flow.ops)
+    if earlier and (not scope or any(overlap)):
         raise QatError("this graph is already quantized; rewrite it once")
     if any(op.type.startswith("FakeQuant") for op in flow.ops):
         raise QatError("this graph already has FakeQuant ops; build it without them")
@@ -62,12 +61,10 @@ def _variable(name: str, value: object, dtype: tf.DType) -> tf.Variable:
 
 
 def _lower(plan: Plan, phase: Phase, backend: Backend, record: records.Record) -> Lowering:
-    held = [node.match.output for node in plan.nodes]
-    record_exits = len(held)
-    held += [n.match.detail.convolved for n in plan.nodes if KINDS[n.match.kind].weighted]
+    outputs = [node.match.output for node in plan.nodes]
+    held = outputs + [n.match.detail.convolved for n in plan.nodes if KINDS[n.match.kind].weighted]
     lowering = Lowering(plan, phase, backend, held, lambda x: tf.identity(x, "exit"))
-    exits = {tensor.name: lowering.resolve(tensor) for tensor in held[:record_exits]}
-    record.exits = {new.name: old for old, new in exits.items()}
+    record.exits = {lowering.resolve(tensor).name: tensor.name for tensor in outputs}
     replaced = set(record.replaced)
     for tensor in {tensor.name: tensor for tensor in held}.values():
         with placed_like(tensor.op):
@@ -77,10 +74,8 @@ def _lower(plan: Plan, phase: Phase, backend: Backend, record: records.Record) -
 
 
 def _rewrite(plan: Plan, backend: Backend, record: records.Record) -> None:
-    keys, wanted_widths = (
-        plan.range_keys,
-        [plan.config.widths()],
-    )  # Freezing fails on a scalar string.
+    keys = plan.range_keys
+    wanted_widths = [plan.config.widths()]  # Freezing fails on a scalar string.
     kernel = next(n.match.detail.kernel for n in plan.nodes if KINDS[n.match.kind].weighted)
     with placed_like(variable_behind(kernel)):
         zeros = [0.0] * STATE_SIZE
