@@ -10,31 +10,24 @@ IMAGES = np.random.RandomState(0).normal(size=(16, 12, 12, 3)).astype(np.float32
 
 
 def net(x, training):
-    normalised = {"normalizer_fn": slim.batch_norm, "activation_fn": tf.nn.relu6}
-    with slim.arg_scope([slim.batch_norm], is_training=training, decay=0.5, scale=True):  # noqa: SIM117
-        with (
-            tf.variable_scope("net"),
-            slim.arg_scope([slim.conv2d, slim.separable_conv2d], **normalised),
-        ):
-            x = slim.conv2d(x, 8, 3, scope="stem")
-            with tf.variable_scope("block"):
-                y = slim.separable_conv2d(x, None, 3, 1, scope="depthwise")
-                x += slim.conv2d(y, 8, 1, activation_fn=None, scope="project")
-            return slim.conv2d(
-                x, 4, 1, activation_fn=tf.identity, normalizer_fn=None, scope="logits"
-            )
+    normalised = {
+        "normalizer_fn": slim.batch_norm,
+        "normalizer_params": {"is_training": training, "decay": 0.5, "scale": True},
+    }
+    with tf.variable_scope("net", reuse=tf.AUTO_REUSE):
+        x = slim.conv2d(x, 8, 3, activation_fn=tf.nn.relu6, scope="stem", **normalised)
+        with tf.variable_scope("block"):
+            y = slim.separable_conv2d(x, None, 3, 1, scope="depthwise", **normalised)
+            x += slim.conv2d(y, 8, 1, activation_fn=tf.identity, scope="project", **normalised)
+        return slim.conv2d(x, 4, 1, activation_fn=tf.identity, scope="logits")
 
 
 def train(checkpoint):
     loss = 0
     for clone in range(2):
-        with (
-            tf.name_scope(f"clone_{clone}"),
-            tf.variable_scope(tf.get_variable_scope(), reuse=clone > 0),
-        ):
-            loss += tf.reduce_mean(
-                tf.square(net(tf.constant(IMAGES[clone::2]), True) - IMAGES[clone::2, ..., :1])
-            )
+        with tf.name_scope(f"clone_{clone}"):
+            images = tf.constant(IMAGES[clone::2])
+            loss += tf.reduce_mean(tf.square(net(images, True) - images[..., :1]))
     tf.contrib.quantize.create_training_graph(quant_delay=5)
     step = tf.train.GradientDescentOptimizer(1e-3).minimize(loss)
     with tf.Session() as session:
