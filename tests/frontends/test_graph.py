@@ -166,7 +166,10 @@ def test_files_that_cannot_be_exported(tmp_path):
     (tmp_path / "cut.pb").write_bytes((tmp_path / "float.pb").read_bytes()[:777])
     qat.create_eval_graph(model.graph)
     (tmp_path / "unfrozen.pb").write_bytes(model.graph.as_graph_def().SerializeToString())
+    damaged = (tmp_path / "unfrozen.pb").read_bytes().replace(b'"training":', b'"training"?')
+    (tmp_path / "damaged.pb").write_bytes(damaged)
     for name, message in {
+        "damaged": "is damaged",
         "float": "no quantized eval graph",
         "cut": "cannot read",
         "none": "cannot read",

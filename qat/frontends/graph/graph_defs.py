@@ -25,7 +25,7 @@ def read_proto(path: str | os.PathLike[str], proto: Any) -> Any:
         proto.ParseFromString(content)
         return proto
     except (tf.errors.OpError, message.Error, text_format.Error, ValueError, TypeError) as error:
-        reason = getattr(error, "message", error)
+        reason = str(getattr(error, "message", error))[:200]  # A parser quotes its whole line.
         raise QatError(f"cannot read {name} as a {type(proto).__name__}: {reason}") from None
 
 

@@ -98,7 +98,12 @@ def records_in(nodes: Iterable[Any]) -> list[Record]:
         if node.name.endswith(f"/{NAME}"):
             strings = getattr(node, "node_def", node).attr["value"].tensor.string_val
             if strings and strings[0].startswith(_PREFIX):
-                fields = json.loads(strings[0])
+                try:
+                    fields = json.loads(strings[0])
+                except ValueError:
+                    raise QatError(
+                        f"{node.name} in the graph is damaged; freeze it again"
+                    ) from None
                 require_readable(fields.pop("qat_format_version"))
                 records.append(Record(**fields))
     return records
