@@ -2,13 +2,33 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from benchmarks.scenes import ssd_pipeline
+from qat.frontends.graph.graph_defs import read_proto
 from tests.helpers import float_operators, images, run_litert, run_qat, saved_values
 from tests.integrations.conftest import SIZE
 
-pytestmark = pytest.mark.usefixtures("detection_api")
+pytestmark = pytest.mark.usefixtures("detection_api", "native_ops")
 NARROW = "delay: 1 weight_bits: 6 activation_bits: 7 symmetric: true"
+# The trainer only knows GPUs, so this gives it two logical CPUs, with no soft placement.
+ON_TWO_DEVICES = """
+import runpy
+import tensorflow.compat.v1 as tf
+from deployment import model_deploy
+from object_detection.legacy import trainer
+
+class TwoDevices:
+    def __getattr__(self, name):
+        return getattr(tf, name)
+
+    def ConfigProto(self, **ignored):
+        return tf.ConfigProto(device_count={"CPU": 2})
+
+trainer.tf = TwoDevices()
+model_deploy.DeploymentConfig.clone_device = lambda self, index: f"/device:CPU:{index}"
+runpy.run_module("object_detection.legacy.train", run_name="__main__", alter_sys=True)
+"""
 
 
 def run(script, fails=False, **flags):
@@ -42,7 +62,13 @@ def test_from_a_float_checkpoint_through_two_clones_to_a_tflite_file(pipeline, t
     config = pipeline("quantized", 6, moving_averages=True, quantization=NARROW)
     evaluate = {"checkpoint_dir": tmp_path / "train", "eval_dir": tmp_path / "eval"}
     assert "has no range" in run("legacy.eval", fails=True, **config, **evaluate)
-    assert "ranges start fresh" in run("legacy.train", num_clones=2, **config, **train)
+    (tmp_path / "two_devices.py").write_text(ON_TWO_DEVICES)
+    given = (f"--{name}={value}" for name, value in (config | train).items())
+    log = run_qat("run", tmp_path / "two_devices.py", "--num_clones=2", *given)
+    assert "ranges start fresh" in log
+    graph = read_proto(tmp_path / "train/graph.pbtxt", tf.compat.v1.GraphDef())
+    devices = {node.device for node in graph.node if node.op == "QatLayer"}
+    assert devices == {"/device:CPU:0", "/device:CPU:1"}
     saved = saved_values(tmp_path / "train")
     assert saved["qat/step"] == 4
     assert b'"weight_bits": 6' in saved["qat/widths"][0]
