@@ -118,6 +118,9 @@ class Dataflow:
         """The network's ops that read the tensor's values. Losses and summaries do not count."""
         return self._consumers.get(tensor.name, [])
 
+    def readers(self, op: tf.Operation) -> list[tf.Operation]:
+        return [reader for output in op.outputs for reader in self.consumers(output)]
+
     def sole_consumer(self, tensor: tf.Tensor, *types: str) -> tf.Operation:
         """The op of one of these types that is all the network does with the tensor, or None."""
         consumers = self.consumers(tensor)

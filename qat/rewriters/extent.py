@@ -28,11 +28,7 @@ def before_kernels(matches: Sequence[Match]) -> set[tf.Operation]:
 
 def after_kernels(matches: Sequence[Match], flow: Dataflow) -> set[tf.Operation]:
     """The ops that depend on the values of some layer with a kernel."""
-
-    def ahead(op: tf.Operation) -> list[tf.Operation]:
-        return [reader for output in op.outputs for reader in flow.consumers(output)]
-
-    return set(reachable(_kernel_ops(matches), ahead))
+    return set(reachable(_kernel_ops(matches), flow.readers))
 
 
 def _wanted(candidates: Sequence[Match]) -> set[str]:

@@ -21,7 +21,7 @@ CONSTANT = "constant"  # The key of a kernel that is no variable.
 START = "start"  # The anchor of ops that come before any kernel.
 
 
-def _numbered(name: str, separator: str, counts: Counter[str]) -> str:
+def numbered(name: str, separator: str, counts: Counter[str]) -> str:
     counts[name] += 1
     return name if counts[name] == 1 else f"{name}{separator}{counts[name] - 1}"
 
@@ -34,8 +34,7 @@ def _unconnected_parts(
 
     def neighbours(op: tf.Operation) -> list[tf.Operation]:
         behind = [tensor.op for tensor in op.inputs if op in flow.consumers(tensor)]
-        ahead = [reader for output in op.outputs for reader in flow.consumers(output)]
-        return [other for other in (*behind, *ahead) if other in inner]
+        return [other for other in (*behind, *flow.readers(op)) if other in inner]
 
     first: dict[tf.Operation, tf.Operation] = {}
     for op in flow.ops:
@@ -65,11 +64,9 @@ def assign_keys(
         stages = [match.kind, *match.fused]
         if KINDS[match.kind].weighted:
             anchor_of[op], stages[0] = len(anchors), "output"
-            anchors.append(
-                _numbered(weight_key(match.detail.kernel), ".", counts[clone_of.get(op)])
-            )
+            anchors.append(numbered(weight_key(match.detail.kernel), ".", counts[clone_of.get(op)]))
         for stage in stages:
-            keys[match] = _numbered(f"{anchors[anchor_of[op]]}/{stage}", "_", counts[anchor_of[op]])
+            keys[match] = numbered(f"{anchors[anchor_of[op]]}/{stage}", "_", counts[anchor_of[op]])
     return keys
 
 

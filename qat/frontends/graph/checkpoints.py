@@ -125,7 +125,12 @@ def _state_for(
 def restore_targets(session: Any, path: str | os.PathLike[str], targets: Sequence[Target]) -> None:
     """On an error, no variable has changed."""
     prefix, reader = open_checkpoint(path)
-    state = _state_for(session.graph, prefix, reader, targets)
+    _assign(session, prefix, reader, targets, _state_for(session.graph, prefix, reader, targets))
+
+
+def _assign(
+    session: Any, prefix: str, reader: Any, targets: Sequence[Target], state: dict[str, Any]
+) -> None:
     absent = [t for t in targets if t.variable not in state and not reader.has_tensor(t.saved_name)]
     fresh = _can_start_fresh(session.graph) if absent else {}
     lost = [target.saved_name for target in absent if target.variable not in fresh]
@@ -194,7 +199,7 @@ def restore_in_place_of_saver(session: Any, restore_op: tf.Operation, path: str)
             f"{prefix} lacks some of the variables, and this Saver also restores iterators or "
             "tables; restore it once with qat.restore, which takes only the variables"
         )
-    restore_targets(session, prefix, targets)
+    _assign(session, prefix, reader, targets, state)
     return True
 
 

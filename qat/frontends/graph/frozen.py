@@ -17,7 +17,7 @@ from qat.ranges import Ranges
 _VARIABLES = ("VariableV2", "VarHandleOp")
 
 
-def _float_nodes(graph_def: Any, records: list[Record]) -> dict[str, Any]:
+def _float_nodes(graph_def: Any, records: list[Record], exits: dict[str, str]) -> dict[str, Any]:
     """The graph's nodes by name, with the rewrite undone."""
     nodes = {node.name: node for node in graph_def.node}
     for record in records:
@@ -25,7 +25,6 @@ def _float_nodes(graph_def: Any, records: list[Record]) -> dict[str, Any]:
         for node in record.float_graph().node:
             if node.name in replaced or node.name not in nodes:
                 nodes[node.name] = node
-    exits = {new: old for record in records for new, old in record.exits.items()}
     graph_defs.rename_inputs(nodes.values(), exits)
     for node in nodes.values():  # LiteRT has no assertions.
         node.input[:] = [n for n in node.input if not (n.startswith("^") and "assert" in n.lower())]
@@ -85,7 +84,8 @@ def program(
     if any(node.op in _VARIABLES for node in graph_def.node):
         raise QatError(f"{os.fspath(path)} still has variables; freeze it first")
     outputs = list(outputs or _ends(graph_def))
-    nodes = _float_nodes(graph_def, records)
+    exits = {new: old for record in records for new, old in record.exits.items()}
+    nodes = _float_nodes(graph_def, records, exits)
     ranges = _ranges(nodes, records, input_range)
     ending = None
     if detection := next(
@@ -94,7 +94,6 @@ def program(
         if len(outputs) > 1:
             raise QatError(f"{DETECTION_OP} must be the only output; name it with --outputs")
         ending, outputs = CustomOp.detection(detection.attr), list(detection.input)
-    exits = {new: old for record in records for new, old in record.exits.items()}
     ends = {
         name.removesuffix(":0"): exits.get(tensor_name(name), tensor_name(name)) for name in outputs
     }

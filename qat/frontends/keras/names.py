@@ -12,16 +12,11 @@ import tensorflow as tf
 from qat import tf_private
 from qat.frontends.keras.versions import version_of
 from qat.rewriters.dataflow import producers, reachable
-from qat.rewriters.keys import CONSTANT
+from qat.rewriters.keys import CONSTANT, numbered
 
 
 def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z]{2})", "_", name).lower()
-
-
-def _numbered(name: str, counts: Counter[str]) -> str:
-    counts[name] += 1
-    return name if counts[name] == 1 else f"{name}_{counts[name] - 1}"
 
 
 class KerasNames:
@@ -43,7 +38,7 @@ class KerasNames:
         attributes = {id(value): name for name, value in reversed(vars(layer).items())}
         for weight in self._keras.own_weights(layer):
             own_name = weight.name.rpartition("/")[2].partition(":")[0]
-            name = _numbered(attributes.get(id(weight), own_name).lstrip("_"), weights)
+            name = numbered(attributes.get(id(weight), own_name).lstrip("_"), "_", weights)
             for handle in tf_private.handles(self._keras.variable(weight)):
                 self._weight_keys.setdefault(id(handle), key + name)
         classes: Counter[str] = Counter()
@@ -51,7 +46,7 @@ class KerasNames:
             if id(child) not in seen:
                 seen.add(id(child))
                 self._layers.append((child, path + child.name))
-                name = _numbered(_snake_case(type(child).__name__), classes)
+                name = numbered(_snake_case(type(child).__name__), "_", classes)
                 self._visit(child, f"{key}{name}/", f"{path}{child.name}/", seen)
 
     def weight_key(self, kernel: tf.Tensor) -> str:
