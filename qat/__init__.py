@@ -20,8 +20,11 @@ if TYPE_CHECKING:
         export_frozen,
         load_model,
         plan,
+        quantize_function,
         quantize_model,
         restore,
+        strip,
+        tensorboard_callback,
     )
 
 __all__ = [
@@ -37,8 +40,11 @@ __all__ = [
     "export_frozen",
     "load_model",
     "plan",
+    "quantize_function",
     "quantize_model",
     "restore",
+    "strip",
+    "tensorboard_callback",
 ]
 
 

@@ -6,10 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from qat.analysis import tensorboard
 from qat.config import Config
 from qat.errors import QatError
+from qat.frontends.function import QuantizedFunction
 from qat.frontends.graph import checkpoints, frozen, rewriting
 from qat.frontends.keras import model as keras_model
+from qat.frontends.program import Program
 from qat.litert import export as litert
 from qat.rewriters.plan import Plan
 from qat.tuning import calibration
@@ -27,6 +30,7 @@ def quantize_model(
     *,
     in_place: bool = False,
     inputs: Any = None,
+    entry_points: Any = None,
     **options: Any,
 ) -> Any:
     """Returns a copy of a Keras model that trains and predicts with the int8 device's arithmetic.
@@ -36,8 +40,47 @@ def quantize_model(
         config: The options, which keywords such as `weight_bits=4` override.
         in_place: Quantize `model` itself, for when Keras cannot copy it.
         inputs: A batch or its tf.TensorSpecs, for a model that does not know its inputs.
+        entry_points: The names of the layers and methods that a step calls directly, or a
+            dictionary from those names to their `inputs`.
     """
-    return keras_model.quantize(model, _config(config, options), in_place, inputs)
+    return keras_model.quantize(model, _config(config, options), in_place, inputs, entry_points)
+
+
+def quantize_function(
+    function: Any, inputs: Any, config: Config | None = None, **options: Any
+) -> QuantizedFunction:
+    """Returns a tf.Module that calls `function` quantized, with the function's own variables.
+
+    Args:
+        function: A plain function, a tf.function, a tf.Module or a loaded SavedModel.
+        inputs: A batch or its tf.TensorSpecs. A tuple is several arguments.
+    """
+    if not callable(function):
+        raise QatError(
+            f"a {type(function).__name__} cannot be called; pass one of its methods or signatures"
+        )
+    return QuantizedFunction(function, inputs, _config(config, options))
+
+
+def strip(model: Any, *, in_place: bool = False) -> Any:
+    """Returns a plain float copy of a quantized Keras model, with its trained weights."""
+    return keras_model.strip(model, in_place)
+
+
+def _program(model: Any) -> Program:
+    for holder in (model, getattr(model, "call", None)):  # The latter, for a layer as entry point.
+        if hasattr(holder, "qat_program"):
+            return holder.qat_program()
+    raise QatError("this model is not quantized; use the one that qat.quantize_model returns")
+
+
+def tensorboard_callback(model: Any, log_dir: str | os.PathLike[str], batch: Any) -> Any:
+    """A Keras callback that logs each range after every epoch, with the share that it clips.
+
+    Args:
+        batch: The inputs on which clipping is measured.
+    """
+    return tensorboard.callback(_program(model), model, os.fspath(log_dir), batch)
 
 
 def calibrate(model: Any, batches: Any, *, steps: int | None = None) -> None:
@@ -47,21 +90,41 @@ def calibrate(model: Any, batches: Any, *, steps: int | None = None) -> None:
         batches: An array, a tf.data.Dataset or an iterable of batches. Labels are ignored.
         steps: Read at most this many batches.
     """
-    calibration.calibrate(keras_model.program(model), batches, steps)
+    calibration.calibrate(_program(model), batches, steps)
 
 
 def plan(model: Any) -> Plan:
     """What is quantized in a quantized model's export, what stays float, and why."""
-    return keras_model.program(model).wrapped()[1].plan
+    return _program(model).wrapped()[1].plan
 
 
-def export(model: Any, path: str | os.PathLike[str], *, integer_io: bool = False) -> None:
+def export(
+    model: Any,
+    path: str | os.PathLike[str],
+    *,
+    integer_io: bool = False,
+    batch_size: int | None = None,
+    packed: bool | None = None,
+    sample: Any = None,
+) -> None:
     """Writes a .tflite file with the integers and scales that the model was trained with.
+
+    The file is run in LiteRT and compared with the model first.
 
     Args:
         integer_io: Take and return int8 instead of float32.
+        batch_size: Fixes the file's batch size.
+        packed: Store weights of up to 4 bits two to a byte. By default, 4-bit ones are.
+        sample: A batch to compare on, instead of noise.
     """
-    litert.export(keras_model.program(model), path, integer_io)
+    litert.export(
+        _program(model),
+        path,
+        integer_io=integer_io,
+        batch_size=batch_size,
+        packed=packed,
+        sample=sample,
+    )
 
 
 def load_model(
@@ -142,6 +205,7 @@ def export_frozen(
     outputs: Sequence[str] | None = None,
     input_range: Sequence[float] | None = None,
     integer_io: bool = False,
+    packed: bool | None = None,
 ) -> None:
     """Writes a frozen eval graph as a .tflite file.
 
@@ -151,4 +215,9 @@ def export_frozen(
     """
     if not tf.executing_eagerly():
         raise QatError("exporting needs eager execution; run `qat export` on the file instead")
-    litert.export(frozen.program(frozen_graph, inputs, outputs, input_range), path, integer_io)
+    litert.export(
+        frozen.program(frozen_graph, inputs, outputs, input_range),
+        path,
+        integer_io=integer_io,
+        packed=packed,
+    )

@@ -20,6 +20,8 @@ _CHOICES = {
     "skip": (False, True),
     "per_channel": (False, True),
     "symmetric": (False, True),
+    "strict": (False, True),
+    "keep_zeros": (False, True),
     "backend": ("auto", "native", "portable"),
     "gradient_dtype": ("bfloat16", "float32"),
 }
@@ -85,6 +87,8 @@ class Config:
     symmetric: bool = False
     delay: int = 0
     freeze_bn_delay: int | None = None
+    strict: bool = False
+    keep_zeros: bool = True
     backend: str = "auto"
     gradient_dtype: str = "bfloat16"
     rules: Sequence[Rule] = ()

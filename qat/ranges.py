@@ -103,8 +103,17 @@ class Ranges:
         ]
 
     def commit(
-        self, keys: Sequence[str], table: tf.Tensor, observed: tf.Tensor
+        self, keys: Sequence[str], table: tf.Tensor, observed: tf.Tensor, step: tf.Tensor
     ) -> list[tf.Operation]:
-        """Ends a training step that began with the ranges in `table`."""
+        """Ends the training step that began at `step`. Several calls in one loss count once."""
         writes = self.write(keys, updated(table, observed))
-        return [*writes, _own_copy(self.step).assign_add(1, read_value=False)]
+        return [*writes, _own_copy(self.step).assign(step + 1, read_value=False)]
+
+
+def new_ranges(keys: Sequence[str]) -> Ranges:
+    def variable(name: str, value: object, dtype: tf.DType) -> tf.Variable:
+        aggregation = tf.VariableAggregation.ONLY_FIRST_REPLICA
+        return tf.Variable(value, False, name=name, dtype=dtype, aggregation=aggregation)
+
+    variables = {key: variable("qat_range", [0.0] * STATE_SIZE, tf.float32) for key in keys}
+    return Ranges(variables, variable("qat_step", 0, tf.int64))

@@ -1,11 +1,19 @@
 """Every use of TensorFlow's private API, so that an upgrade has one file to check."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import contextvars
+import functools
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.eager import record, tape
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import (
+    Function as PolymorphicFunction,
+)
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.saved_model import save_context
 
@@ -18,6 +26,12 @@ def repoint(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
 
 def is_saving() -> bool:
     return bool(save_context.in_save_context())
+
+
+def is_making_concrete() -> bool:
+    """Whether `get_concrete_function` is tracing, as it does for a signature that will be saved."""
+    code = PolymorphicFunction.get_concrete_function.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
 def is_compiling() -> bool:
@@ -43,9 +57,15 @@ def hidden_from_tapes() -> Iterator[Callable[[], Sequence[tf.Variable]]]:
 
 
 def record_on_tapes(
-    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], variables: Sequence[tf.Variable]
+    outputs: Sequence[tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+    variables: Sequence[tf.Variable],
+    changes: Mapping[int, Callable[[tf.Tensor, tf.Variable], tf.Tensor]],
 ) -> None:
-    """Shows tapes a stretch of graph as one op, to be differentiated as it is by then."""
+    """Shows tapes a stretch of graph as one op, to be differentiated as it is by then.
+
+    `changes` edit the gradients of some variables, by the variable's id.
+    """
     for variable in variables:
         tape.variable_accessed(variable)
     sources = [*inputs, *(variable.handle for variable in variables)]
@@ -55,12 +75,81 @@ def record_on_tapes(
             results = tf.gradients(
                 list(outputs), sources, list(gradients), stop_gradients=list(inputs)
             )
+            for index, variable in enumerate(variables, len(inputs)):
+                if id(variable) in changes:
+                    results[index] = changes[id(variable)](results[index], variable)
         if record.could_possibly_record():  # An outer tape wants second-order gradients.
             dense = [result for result in results if isinstance(result, tf.Tensor)]
-            record_on_tapes(dense, [*inputs, *(g for g in gradients if g is not None)], variables)
+            record_on_tapes(
+                dense, [*inputs, *(g for g in gradients if g is not None)], variables, changes
+            )
         return results
 
     record.record_operation("QatRewritten", list(outputs), sources, backward)
+
+
+def leave_strategy() -> None:
+    """For the rest of the function that is being traced."""
+    tf.compat.v1.get_default_graph()._distribution_strategy_stack = []
+
+
+def is_on_tape() -> bool:
+    return bool(record.could_possibly_record())
+
+
+def variables_read(graph: tf.Graph) -> Sequence[tf.Variable]:
+    """By a function so far, whether trainable or not."""
+    return list(graph._watched_variables)
+
+
+_replacing_calls: contextvars.ContextVar[Any] = contextvars.ContextVar("replacing", default=None)
+
+
+def _has_own_kernel(definition: Any) -> bool:
+    """As an LSTM has, for which TensorFlow swaps in cuDNN."""
+    return "api_implements" in definition.attr or "_implements" in definition.attr
+
+
+@functools.cache
+def _intercept_concrete_calls() -> None:
+    original = ConcreteFunction._call_flat
+
+    def call_flat(self: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
+        replacement = _replacing_calls.get()
+        if not replacement or tf.executing_eagerly() or _has_own_kernel(self.function_def):
+            return original(self, tensor_inputs, captured_inputs)
+        for variable in self.graph.variables:
+            tape.variable_accessed(variable)
+            tf.compat.v1.get_default_graph().watch_variable(variable)
+        outputs = replacement(self.graph, [*tensor_inputs, *captured_inputs])
+        return self.function_type.pack_output(outputs)
+
+    ConcreteFunction._call_flat = call_flat
+
+
+@contextlib.contextmanager
+def concrete_calls_replaced(replacement: Callable[..., list[tf.Tensor]] | None) -> Iterator[None]:
+    """In this thread, a traced function's call is `replacement(its graph, its flat arguments)`."""
+    _intercept_concrete_calls()
+    token = _replacing_calls.set(replacement)
+    try:
+        yield
+    finally:
+        _replacing_calls.reset(token)
+
+
+def body_to_inline(call: tf.Operation) -> tf.Graph | None:
+    function = call.graph._get_function(call.get_attr("f").name)
+    if _has_own_kernel(function.cached_definition):
+        return None
+    with call.graph.as_default():  # Where the functions that it calls are known.
+        return function.graph or function_def_to_graph(function.cached_definition)
+
+
+def share_functions(source: tf.Graph, target: tf.Graph) -> None:
+    """Makes the bodies of a graph's loops, branches and calls known to another graph."""
+    for function in source._functions.values():
+        target._add_function_recursive(function)
 
 
 def handles(variable: tf.Variable) -> list[tf.Tensor]:

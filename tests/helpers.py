@@ -15,6 +15,7 @@ OPERATOR_NAMES = {
     code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()
 }
 CLASSES = 4
+ONLY_AT_THE_ENDS = {"QUANTIZE": 1, "DEQUANTIZE": 1}
 
 
 def images(count=64, shape=(12, 12, 3), seed=0):

@@ -1,7 +1,7 @@
 """A quantized model as calibration and export see it, whichever front end it came from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -31,6 +31,7 @@ class Traced(NamedTuple):
     plan: Plan
     outputs: dict[str, tf.Tensor]  # Of the float model, by name.
     ending: CustomOp | None = None  # Takes those outputs, and gives the file its own.
+    names: Any = None  # Gives the path of any op.
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +41,17 @@ class Program:
     trace: Callable[[Sequence[tf.Tensor]], Traced]
     ranges: Ranges
 
+    def with_batch_size(self, size: int | None) -> "Program":
+        """Fixes the first axis of each input that leaves it open."""
+
+        def fixed(spec: tf.TensorSpec) -> tf.TensorSpec:
+            sizes = [n or (None if axis else size) for axis, n in enumerate(spec.shape)]
+            return tf.TensorSpec(sizes, spec.dtype, spec.name)
+
+        return replace(self, input_specs=tf.nest.map_structure(fixed, self.input_specs))
+
     def wrapped(self) -> tuple[Any, Traced]:
-        """Traces into a graph of its own, which `prune` can cut pieces from."""
+        """Traces into a graph of its own, which pieces can be cut from."""
         traces = []
 
         def body(*inputs: tf.Tensor) -> list[tf.Tensor]:

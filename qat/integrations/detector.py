@@ -15,22 +15,18 @@ from qat import tf_private
 from qat.config import Config
 from qat.errors import QatError
 from qat.frontends import region
+from qat.frontends.discovery import discover
 from qat.frontends.graph.checkpoints import open_checkpoint, require_same_widths
 from qat.frontends.keras.calls import detached, reattached
 from qat.frontends.keras.names import KerasNames
 from qat.frontends.program import CustomOp, Program, Traced
-from qat.ranges import STATE_SIZE, Ranges
+from qat.ranges import new_ranges
 from qat.rewriters.dataflow import Dataflow
 from qat.rewriters.plan import Plan
 from qat.rewriters.planner import make_plan
 
 _STATE = "qat"  # The model's child in checkpoints.
 _WIDTHS = f"model/{_STATE}/widths/.ATTRIBUTES/VARIABLE_VALUE"
-
-
-def _variable(value: Any, dtype: tf.DType) -> tf.Variable:
-    aggregation = tf.VariableAggregation.ONLY_FIRST_REPLICA
-    return tf.Variable(value, trainable=False, dtype=dtype, aggregation=aggregation)
 
 
 def is_float(checkpoint: str) -> bool:
@@ -44,13 +40,18 @@ class QuantizedDetector:
         self.model, self._float_predict, self._config = model, model.predict, config
         self._spec = tf.TensorSpec([1, *image_shape], tf.float32, "input")
         self._float_predict(tf.zeros(self._spec.shape), None)
-        keys = sorted({key for training in (False, True) for key in self._keys(training)})
-        variables = {key: _variable([0.0] * STATE_SIZE, tf.float32) for key in keys}
-        self._ranges = Ranges(variables, _variable(0, tf.int64))
+        found = discover(config, [(lambda xs, mode: self._trace(xs[0], mode)[1], self._spec)])
+        self._ranges = new_ranges(found.range_keys)
         # Not among the model's weights, which optimizers average.
-        children = {key.replace("/", "."): variable for key, variable in variables.items()}
+        children = {
+            key.replace("/", "."): variable for key, variable in self._ranges.variables.items()
+        }
         with tf.device("CPU:0"):
-            self._widths = _variable(config.widths(), tf.string)
+            self._widths = tf.Variable(
+                config.widths(),
+                trainable=False,
+                aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
+            )
         self._state = tf.train.Checkpoint(step=self._ranges.step, widths=self._widths, **children)
         tf_private.track(model, _STATE, self._state)
         vars(model)["predict"] = self.predict
@@ -58,7 +59,7 @@ class QuantizedDetector:
     def _plan(self, flow: Dataflow) -> Plan:
         return make_plan(flow, self._config, KerasNames(self.model))
 
-    def _call(self, training: bool, *args: Any, **kwargs: Any) -> region.Results:
+    def _call(self, training: bool, args: Any, kwargs: Any) -> region.Results:
         import tf_keras
 
         was_training, self.model._is_training = self.model._is_training, training
@@ -70,24 +71,17 @@ class QuantizedDetector:
             self.model._is_training = was_training
 
     def _trace(self, image: tf.Tensor, training: bool) -> tuple[dict[str, Any], Plan]:
-        results, flow, _ = region.trace(lambda: self._call(training, image, None), [image])
+        results, flow, _ = region.trace(lambda: self._call(training, (image, None), {}), [image])
         return results.outputs, self._plan(flow)
-
-    def _keys(self, training: bool) -> list[str]:
-        plans = []
-        tf.compat.v1.wrap_function(
-            lambda x: plans.append(self._trace(x, training)[1]), [self._spec]
-        )
-        return plans[0].range_keys
 
     @tf_private.not_autographed
     def predict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if tf.executing_eagerly():
             raise QatError("a quantized detection model must predict inside a tf.function")
         training = bool(self.model._is_training)
-        call = functools.partial(self._call, training, *args, **kwargs)
-        results = region.call_rewritten(call, args[0], self._plan, self._ranges, training)
-        return reattached(self.model, results, training)
+        call = functools.partial(self._call, training)
+        rewriter = region.Rewriter(call, self._plan, self._ranges, self._config, training)
+        return reattached(self.model, rewriter.in_graph(args, kwargs), training)
 
     def note_widths(self) -> None:
         """After a restore for training, which may go on at other widths."""

@@ -26,8 +26,8 @@ _stock_only = contextvars.ContextVar("stock_only", default=False)
 
 
 @contextlib.contextmanager
-def stock_ops_only() -> Iterator[None]:
-    token = _stock_only.set(True)
+def stock_ops_only(wanted: bool = True) -> Iterator[None]:
+    token = _stock_only.set(wanted or _stock_only.get())
     try:
         yield
     finally:

@@ -31,6 +31,7 @@ class Convolution:
     dilations: tuple[int, ...] = (1, 1)
     same_padding: bool = False
     paddings: tuple[int, ...] = (0, 0, 0, 0)  # Top, bottom, left, right; before SAME's.
+    transposed: bool = False  # Then the strides and the padding are those of its gradient.
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Layer:
     bounds: Bounds = UNBOUNDED
     weight_bits: int = 8
     per_channel: bool = True
+    output_size: Any = ()  # The height and width that a transposed convolution gives.
 
     def kernel_by_channel(self) -> tf.Tensor:
         """The kernel with all output channels on its last axis, as a depthwise one's are not."""

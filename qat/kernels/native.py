@@ -63,6 +63,7 @@ class Native:
             absent if layer.bias is None else layer.bias,
             *(layer.batch_norm or [absent] * 4),
             batch_statistics,
+            tf.convert_to_tensor(layer.output_size, tf.int32),
             target.packed,
             **vars(layer.convolution),
             **layer.bounds._asdict(),
@@ -114,7 +115,7 @@ def _max_pool_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tenso
 
 @tf.RegisterGradient("QatLayer")
 def _layer_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
-    codes, values, _, grid, *parameters, _, _, batch_statistics, _ = op.inputs
+    codes, values, _, grid, *parameters, _, _, batch_statistics, output_size, _ = op.inputs
     # tf.gradients fills in zeros for an output that nothing differentiable reads.
     direct = gradients[-1]
     if not op.get_attr("expose_convolved") or direct.op.type == "ZerosLike":
@@ -132,6 +133,7 @@ def _layer_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor |
         *op.outputs[8:10],
         batch_statistics,
         direct,
+        output_size,
         weight_bits=op.get_attr("weight_bits"),
         **_attributes(op, Convolution),
     )
@@ -139,7 +141,7 @@ def _layer_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor |
         None if parameter.shape == [0] else _shaped_like(parameter, result)
         for parameter, result in zip(parameters, results, strict=True)
     ]
-    return [None, None, carried, None, *by_parameter, None, None, None, None]
+    return [None, None, carried, None, *by_parameter, *[None] * 5]
 
 
 def _no_second_order(op: tf.Operation, *gradients: tf.Tensor) -> None:

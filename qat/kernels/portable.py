@@ -131,7 +131,10 @@ class Portable:
             parameters | {"kernel": layer.kernel_by_channel()}, x.grid.packed, target.packed
         )
         accumulator = convolve(
-            x.data, tf.reshape(terms.codes, layer.kernel.shape), layer.convolution
+            x.data,
+            tf.reshape(terms.codes, layer.kernel.shape),
+            layer.convolution,
+            layer.output_size,
         )
 
         # The real output is (accumulator - center) * unit * factor + offset.

@@ -1,5 +1,7 @@
 """Any `Convolution` in stock ops that have a gradient on every device."""
 
+from typing import Any
+
 import tensorflow as tf
 
 from qat.kernels.interface import Convolution
@@ -26,7 +28,14 @@ def _convolve(
     return tf.function(convolution, jit_compile=True, autograph=False)(x, kernel)
 
 
-def convolve(x: tf.Tensor, kernel: tf.Tensor, geometry: Convolution) -> tf.Tensor:
+def convolve(
+    x: tf.Tensor, kernel: tf.Tensor, geometry: Convolution, output_size: Any = ()
+) -> tf.Tensor:
+    if geometry.transposed:
+        shape = [tf.shape(x)[0], output_size[0], output_size[1], kernel.shape[-1]]
+        padding = "SAME" if geometry.same_padding else "VALID"
+        mirrored = tf.transpose(kernel, [0, 1, 3, 2])
+        return tf.nn.conv2d_transpose(x, mirrored, shape, geometry.strides, padding)
     if kernel.shape.rank == 2:
         return tf.matmul(x, kernel) if x.shape.rank == 2 else tf.tensordot(x, kernel, 1)
     if any(geometry.paddings):

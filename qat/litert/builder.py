@@ -8,6 +8,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
+from qat.litert.versions import version
 from qat.rewriters.dataflow import inputs_first
 
 Op = schema.BuiltinOperator
@@ -37,6 +38,14 @@ def options(name: str, **fields: Any) -> Any:
     return result
 
 
+def packed(model: schema.ModelT) -> bytes:
+    model.buffers = [_AlignedBuffer(buffer.data) for buffer in model.buffers]
+    size = sum(len(buffer.data) for buffer in model.buffers if buffer.data is not None)
+    builder = flatbuffers.Builder(size + 2**20)
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
+
+
 class Builder:
     """Starts from the float part of the model, if there is one. Tensors are numbers."""
 
@@ -53,6 +62,13 @@ class Builder:
 
     def __getitem__(self, tensor: int) -> schema.TensorT:
         return self._graph.tensors[tensor]
+
+    def dtype(self, tensor: int) -> str:
+        return "int16" if self[tensor].type == schema.TensorType.INT16 else "int8"
+
+    def quantization(self, tensor: int) -> Quantization:
+        parameters = self[tensor].quantization
+        return Quantization(parameters.scale, int(parameters.zeroPoint[0]))
 
     def tensor(
         self,
@@ -76,28 +92,43 @@ class Builder:
         return len(self._graph.tensors) - 1
 
     def constant(
-        self, name: str, values: np.ndarray, quantization: Quantization | None = None
+        self,
+        name: str,
+        values: np.ndarray,
+        quantization: Quantization | None = None,
+        packed: bool = False,
     ) -> int:
-        tensor = self.tensor(name, values.shape, values.dtype.name, quantization)
+        """`packed` stores two values in each byte, the first in its low half."""
+        tensor = self.tensor(
+            name, values.shape, "int4" if packed else values.dtype.name, quantization
+        )
+        if packed:
+            halves = np.append(values.ravel(), np.zeros(values.size % 2, np.int8)).view(np.uint8)
+            values = (halves[0::2] & 15) | (halves[1::2] << 4)
         self[tensor].buffer = len(self._model.buffers)
         self._model.buffers.append(schema.BufferT(data=np.frombuffer(values.tobytes(), np.uint8)))
         return tensor
 
+    def rounded(self, name: str, values: Any, like: int) -> int:
+        """A constant on the grid of the tensor `like`."""
+        how, limits = self.quantization(like), np.iinfo(self.dtype(like))
+        codes = np.rint(np.asarray(values) * (np.float32(1) / how.scales[0])) + how.zero_point
+        return self.constant(name, np.clip(codes, limits.min, limits.max).astype(limits.dtype), how)
+
     def indices(self, name: str, values: Any) -> int:
         return self.constant(name, np.asarray(values, np.int32))
 
-    def operator(
-        self, code: int, version: int, inputs: Sequence[int], output: int, settings: Any = None
-    ) -> int:
+    def operator(self, code: int, inputs: Sequence[int], output: int, settings: Any = None) -> int:
         """Returns `output`."""
-        if (code, version) not in self._codes:
-            self._codes[code, version] = len(self._model.operatorCodes)
+        needed = version(code, [self[tensor] for tensor in (*inputs, output)])
+        if (code, needed) not in self._codes:
+            self._codes[code, needed] = len(self._model.operatorCodes)
             self._model.operatorCodes.append(
                 schema.OperatorCodeT(
-                    builtinCode=code, deprecatedBuiltinCode=min(code, 127), version=version
+                    builtinCode=code, deprecatedBuiltinCode=min(code, 127), version=needed
                 )
             )
-        operator = schema.OperatorT(self._codes[code, version], list(inputs), [output])
+        operator = schema.OperatorT(self._codes[code, needed], list(inputs), [output])
         if settings is not None:
             operator.builtinOptionsType = getattr(
                 schema.BuiltinOptions, type(settings).__name__[:-1]
@@ -137,7 +168,10 @@ class Builder:
 
         return inputs_first(producers(outputs), lambda op: producers(op.inputs))
 
-    def finish(self, inputs: Mapping[str, int], outputs: Mapping[str, int]) -> bytes:
+    def finish(
+        self, inputs: Mapping[str, int], outputs: Mapping[str, int]
+    ) -> tuple[bytes, dict[int, int]]:
+        """The file, and the numbers that the tensors have in it."""
         graph = self._graph
         graph.operators = self._needed_operators(list(outputs.values()))
         used = {*inputs.values(), *outputs.values()}
@@ -158,8 +192,4 @@ class Builder:
         self._model.signatureDefs = [schema.SignatureDefT(named_inputs, named_outputs, SIGNATURE)]
         self._model.description = "qat"
         self._model.metadata = None  # The converter's describes only the float part.
-        self._model.buffers = [_AlignedBuffer(buffer.data) for buffer in self._model.buffers]
-        size = sum(len(buffer.data) for buffer in self._model.buffers if buffer.data is not None)
-        builder = flatbuffers.Builder(size + 2**20)
-        builder.Finish(self._model.Pack(builder), file_identifier=b"TFL3")
-        return bytes(builder.Output())
+        return packed(self._model), renumbered

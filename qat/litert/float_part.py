@@ -10,7 +10,7 @@ from absl import logging
 from ai_edge_litert import schema_py_generated as schema
 
 from qat.errors import QatError
-from qat.rewriters.dataflow import reachable
+from qat.frontends.pieces import cut, ops_between
 
 
 class FloatPart(NamedTuple):
@@ -19,6 +19,7 @@ class FloatPart(NamedTuple):
     model: schema.ModelT | None
     inputs: dict[str, int]  # The model's tensor for each TensorFlow tensor's name.
     outputs: dict[str, int]
+    read: frozenset[str] = frozenset()  # The inputs of which it needs more than the shape.
 
 
 @contextlib.contextmanager
@@ -38,15 +39,10 @@ def convert(wrapped: Any, available: Sequence[tf.Tensor], needed: Sequence[tf.Te
     fetches = {tensor.name: tensor for tensor in needed if tensor.name not in known}
     if not fetches:
         return FloatPart(None, {}, {})
-    ops = reachable(
-        (tensor.op for tensor in fetches.values()),
-        lambda op: [tensor.op for tensor in op.inputs if tensor.name not in known],
-    )
+    ops = ops_between(available, list(fetches.values()))
+    read = frozenset(tensor.name for op in ops if op.type != "Shape" for tensor in op.inputs)
     feeds = {tensor.name: tensor for op in ops for tensor in op.inputs if tensor.name in known}
-    piece = wrapped.prune(list(feeds.values()), list(fetches.values()))
-    specs = [tf.TensorSpec(t.shape, t.dtype, f"feed_{i}") for i, t in enumerate(feeds.values())]
-    function = tf.function(lambda *inputs: piece(*inputs), autograph=False)
-    concrete = function.get_concrete_function(*specs)
+    concrete = cut(wrapped, list(feeds.values()), list(fetches.values()))
     try:
         with _quietly():
             content = tf.lite.TFLiteConverter.from_concrete_functions([concrete]).convert()
@@ -54,8 +50,7 @@ def convert(wrapped: Any, available: Sequence[tf.Tensor], needed: Sequence[tf.Te
         complaint = re.search(r"error: (?!loc\()(.*)", str(error))
         raise QatError(
             "LiteRT cannot run the part of the model that stays float: "
-            f"{(complaint[1] if complaint else str(error))[:300]}. Replace that op or cut it off. "
-            "A recurrent layer needs a fixed batch size: qat.quantize_model(..., inputs=TensorSpec)"
+            f"{(complaint[1] if complaint else str(error))[:300]}. Replace that op or cut it off"
         ) from error
     model = schema.ModelT.InitFromPackedBuf(content)
     graph = model.subgraphs[0]
@@ -63,4 +58,4 @@ def convert(wrapped: Any, available: Sequence[tf.Tensor], needed: Sequence[tf.Te
         zip(names, map(int, tensors), strict=True)
         for names, tensors in ((feeds, graph.inputs), (fetches, graph.outputs))
     )
-    return FloatPart(model, *map(dict, ends))
+    return FloatPart(model, *map(dict, ends), read)  # type: ignore[call-arg, arg-type]

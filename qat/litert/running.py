@@ -5,20 +5,41 @@ from collections.abc import Sequence
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
+from qat.litert.builder import packed, schema
 
-def predict(content: bytes, inputs: Sequence[np.ndarray], batch_size: int = 64) -> list[np.ndarray]:
-    interpreter = Interpreter(model_content=content)
-    ins, outs = interpreter.get_input_details(), interpreter.get_output_details()
-    if ins[0]["shape_signature"][0] != -1:
-        batch_size = ins[0]["shape"][0]
-    results = []
-    for start in range(0, len(inputs[0]), batch_size):
-        batch = [array[start : start + batch_size] for array in inputs]
-        for detail, array in zip(ins, batch, strict=True):
-            interpreter.resize_tensor_input(detail["index"], array.shape)
-        interpreter.allocate_tensors()
-        for detail, array in zip(ins, batch, strict=True):
+
+class Runner:
+    def __init__(self, content: bytes, threads: int | None = None) -> None:
+        self._interpreter = Interpreter(model_content=content, num_threads=threads)
+        self.inputs = self._interpreter.get_input_details()
+        self._shapes: list[tuple[int, ...]] | None = None
+
+    def __call__(self, batch: Sequence[np.ndarray]) -> list[np.ndarray]:
+        interpreter = self._interpreter
+        if (shapes := [array.shape for array in batch]) != self._shapes:
+            for detail, shape in zip(self.inputs, shapes, strict=True):
+                interpreter.resize_tensor_input(detail["index"], shape)
+            interpreter.allocate_tensors()
+            self._shapes = shapes
+            self._outputs = [detail["index"] for detail in interpreter.get_output_details()]
+        for detail, array in zip(self.inputs, batch, strict=True):
             interpreter.set_tensor(detail["index"], array)
         interpreter.invoke()
-        results.append([interpreter.get_tensor(detail["index"]) for detail in outs])
+        return list(map(interpreter.get_tensor, self._outputs))
+
+
+def predict(content: bytes, inputs: Sequence[np.ndarray], batch_size: int = 64) -> list[np.ndarray]:
+    run = Runner(content)
+    if run.inputs[0]["shape_signature"][0] != -1:
+        batch_size = run.inputs[0]["shape"][0]
+    starts = range(0, len(inputs[0]), batch_size)
+    results = [run([array[start : start + batch_size] for array in inputs]) for start in starts]
     return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+
+
+def with_outputs(content: bytes, tensors: Sequence[int]) -> tuple[bytes, list[schema.TensorT]]:
+    """A copy that also gives these tensors, after its own outputs. Delegates hide any other."""
+    model = schema.ModelT.InitFromPackedBuf(content)
+    graph = model.subgraphs[0]
+    graph.outputs, model.signatureDefs = [*graph.outputs, *tensors], None
+    return packed(model), [graph.tensors[tensor] for tensor in tensors]

@@ -1,5 +1,6 @@
 """A read-only view of the part of a graph that computes a network."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -11,6 +12,15 @@ Item = TypeVar("Item")
 
 SHAPE_OPS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 VARIABLE_OPS = frozenset({"ReadVariableOp", "VariableV2", "Variable"})
+KERNEL_OPS = frozenset(
+    {"Conv2D", "DepthwiseConv2dNative", "Conv2DBackpropInput", "MatMul", "BatchMatMulV2", "Einsum"}
+)
+
+
+_COPIES = frozenset(
+    {"Identity", "Reshape", "ExpandDims", "Tile", "BroadcastTo", "Slice", "StridedSlice"}
+    | {"GatherV2", "ResourceGather"}
+)
 
 
 def reachable(
@@ -38,6 +48,12 @@ def skip_identities(tensor: tf.Tensor) -> tf.Tensor:
     while tensor.op.type == "Identity":
         tensor = tensor.op.inputs[0]
     return tensor
+
+
+def values_of(weight: tf.Tensor) -> tf.Tensor:
+    """Reads it, if it is a variable's handle."""
+    is_handle = weight.dtype == tf.resource
+    return tf.raw_ops.ReadVariableOp(resource=weight, dtype=tf.float32) if is_handle else weight
 
 
 def constant(tensor: tf.Tensor) -> Any:
@@ -72,7 +88,8 @@ class Dataflow:
     """Sorts the tensors of `ops`, which are in the order of their making, into three kinds.
 
     An activation depends on the values of `inputs`. A parameter depends on variables and constants
-    alone. The rest, such as shapes and random masks, is neither. No fusion reaches past `outputs`.
+    alone. The rest, such as shapes and random noise, is neither. No fusion reaches past `outputs`.
+    Without any, the graph is open-ended: it may hold clones, losses and postprocessing.
     """
 
     def __init__(
@@ -82,6 +99,10 @@ class Dataflow:
         outputs: Sequence[tf.Tensor] = (),
     ) -> None:
         self.ops = ops
+        self.open_ended = not outputs
+        self._positions = {op: index for index, op in enumerate(ops)}
+        self._input_names = {tensor.name for tensor in inputs}
+        self._noise: set[tf.Operation] = set()
         self._output_names = {tensor.name for tensor in outputs}
         self._activations = {tensor.name for tensor in inputs}
         self._parameters: set[tf.Operation] = set()
@@ -96,13 +117,32 @@ class Dataflow:
             self._consumers[name].append(op)
         if any(map(self.is_activation, op.inputs)):
             self._activations.update(tensor.name for tensor in op.outputs)
+        elif "Random" in op.type or any(map(self.is_noise, op.inputs)):
+            self._noise.add(op)
         elif op.type in VARIABLE_OPS or self._of_parameters(op):
             self._parameters.add(op)
 
     def _of_parameters(self, op: tf.Operation) -> bool:
-        return (
-            bool(op.inputs) and all(map(self.is_parameter, op.inputs)) and "Random" not in op.type
-        )
+        operands = [tensor for tensor in op.inputs if tensor.dtype != tf.resource]
+        reads = len(operands) == len(op.inputs) or op.type == "ResourceGather"
+        return reads and bool(operands) and all(map(self.is_parameter, operands))
+
+    @functools.cached_property
+    def _before_kernels(self) -> set[tf.Operation]:
+        return set(reachable((op for op in self.ops if op.type in KERNEL_OPS), producers))
+
+    def in_network(self, op: tf.Operation) -> bool:
+        """False if the op could be part of a loss, which only training has."""
+        return not self.open_ended or op in self._before_kernels
+
+    def position(self, op: tf.Operation) -> int:
+        return self._positions[op]
+
+    def is_input(self, tensor: tf.Tensor) -> bool:
+        return tensor.name in self._input_names
+
+    def is_noise(self, tensor: tf.Tensor) -> bool:
+        return tensor.op in self._noise
 
     def is_activation(self, tensor: tf.Tensor) -> bool:
         return tensor.name in self._activations
@@ -110,6 +150,15 @@ class Dataflow:
     def is_parameter(self, tensor: tf.Tensor) -> bool:
         known = tensor.op in self._parameters or tensor.op.type == "Const"
         return known and not self.is_activation(tensor)
+
+    def weight_behind(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The parameter, or the variable's handle, whose values the tensor only copies; or None.
+
+        A tiled class token is a parameter only where the batch size is known, but has one anywhere.
+        """
+        while tensor.op.type in _COPIES and not self.is_activation(tensor):
+            tensor = tensor.op.inputs[0]
+        return tensor if self.is_parameter(tensor) or tensor.dtype == tf.resource else None
 
     def is_output(self, tensor: tf.Tensor) -> bool:
         return tensor.name in self._output_names

@@ -1,7 +1,8 @@
 """Decides how far the integer part of a network reaches.
 
-Layers with a kernel are always quantized. Another op joins them if its output is on the way into
-one, or if it continues from one. Rounding elsewhere would lose precision and gain nothing.
+Layers with a kernel are always quantized. Another op joins them if it continues from one or, for
+some kinds, if its output is on the way into one. Rounding elsewhere would lose precision and gain
+nothing: a softmax may read a mask of huge numbers, and a batch norm features of any size.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import tensorflow as tf
 from qat.rewriters.dataflow import Dataflow, producers, reachable
 from qat.rewriters.match import Match
 from qat.rewriters.patterns.operands import split_operands
-from qat.rewriters.table import KINDS, Scale
+from qat.rewriters.table import KINDS, Joins, Scale
 
 # Where a graph goes on into losses or postprocessing, only these follow the last kernels.
 _TAIL = frozenset({"identity", "reshape", "concat", "add", "batch_norm"})
@@ -31,14 +32,20 @@ def after_kernels(matches: Sequence[Match], flow: Dataflow) -> set[tf.Operation]
     return set(reachable(_kernel_ops(matches), flow.readers))
 
 
+def _rescales_images(match: Match) -> bool:
+    """An image's channels are of like size, so it can be rounded before its preprocessing."""
+    if match.kind not in ("scale", "batch_norm") or match.inputs[0].shape.rank != 4:
+        return False
+    return match.detail is None or match.detail.channels <= 4
+
+
 def _wanted(candidates: Sequence[Match]) -> set[str]:
-    """The tensors that reach a kernel through quantizable ops alone."""
+    """The tensors that reach a kernel through ops that may round a float input."""
     wanted: set[str] = set()
     for match in reversed(candidates):
         kind = KINDS[match.kind]
-        # A softmax may read a mask of huge numbers, and a batch norm features of any size.
-        risky = kind.scale is Scale.FIXED or match.kind == "batch_norm"
-        if kind.weighted or (match.output.name in wanted and not risky):
+        passes_on = kind.joins is Joins.ALWAYS or _rescales_images(match)
+        if kind.weighted or (match.output.name in wanted and passes_on):
             wanted.update(tensor.name for tensor in match.inputs)
     return wanted
 
@@ -50,38 +57,44 @@ def _before_noise(tensor: tf.Tensor, flow: Dataflow) -> tf.Tensor:
         operands = split_operands(tensor.op, flow.is_activation)
         if operands is None or flow.is_activation(operands[1]):
             break
-        noisy = source is not start or not flow.is_parameter(operands[1])
+        noisy = source is not start or flow.is_noise(operands[1])
         tensor = operands[0]
         source = tensor if noisy else source
     return source
 
 
-def left_float(candidates: Sequence[Match], flow: Dataflow, open_ended: bool) -> dict[Match, str]:
-    """The candidates that are better left float, with the reason."""
+def left_float(
+    candidates: Sequence[Match], flow: Dataflow, inner: set[tf.Operation]
+) -> dict[Match, str]:
+    """The candidates that are better left float, with the reason. Kernels depend on `inner`."""
     wanted, features = _wanted(candidates), after_kernels(candidates, flow)
-    inner = before_kernels(candidates)
     fixed: dict[str, object] = {}  # The fixed grid, or None, of each tensor that is quantized.
+
+    def is_quantized(tensor: tf.Tensor) -> bool:
+        return _before_noise(tensor, flow).name in fixed
+
+    def may_be_rounded(tensor: tf.Tensor, match: Match) -> bool:
+        if is_quantized(tensor) or tensor.name in wanted or flow.weight_behind(tensor) is not None:
+            return True
+        if match.kind == "multiply" and flow.is_input(tensor):
+            return True
+        return tensor.op in features and KINDS[match.kind].joins is not Joins.AFTER_ALL
+
     reasons = {}
     for match in candidates:
         kind, names = KINDS[match.kind], [tensor.name for tensor in match.inputs]
-        continues = any(_before_noise(t, flow).name in fixed for t in match.inputs) and all(
-            tensor.name in wanted or tensor.op in features for tensor in match.inputs
-        )
+        roundable = all(may_be_rounded(tensor, match) for tensor in match.inputs)
+        continues = roundable and any(map(is_quantized, match.inputs))
+        leads_in = roundable and match.output.name in wanted and bool(wanted.intersection(names))
         grids = {fixed.get(name) for name in names}
-        if (
-            open_ended
-            and match.ops[-1] not in inner
-            and not (match.kind in _TAIL and all(name in fixed for name in names))
-        ):
+        in_tail = match.kind in _TAIL and all(name in fixed for name in names)
+        if flow.open_ended and match.ops[-1] not in inner and not in_tail:
             reasons[match] = "it comes after the network"
-        elif not (continues or all(name in wanted for name in names)):
+        elif not (continues or leads_in or kind.weighted):
             reasons[match] = "its input is float"
-        elif not (continues or kind.weighted or match.output.name in wanted):
-            reasons[match] = "its input and its consumers are float"
         elif kind.scale is Scale.SHARED and len(grids) > 1:
             reasons[match] = "its inputs cannot share a scale, as one of them has a fixed scale"
         else:
-            fixed[match.output.name] = (
-                grids.pop() if kind.scale is Scale.SHARED else kind.fixed_grid
-            )
+            shared = kind.scale is Scale.SHARED
+            fixed[match.output.name] = grids.pop() if shared else kind.fixed_grid
     return reasons

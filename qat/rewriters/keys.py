@@ -47,26 +47,29 @@ def assign_keys(
     matches: Sequence[Match],
     flow: Dataflow,
     weight_key: Callable[[tf.Tensor], str],
-    has_clones: bool,
+    start: str = START,
 ) -> dict[Match, str]:
     """Clones of one network get the same keys."""
-    clone_of = _unconnected_parts(matches, flow) if has_clones else {}
-    ending_at = {match.ops[-1]: match for match in matches}
-    anchors = [START]
+    clone_of = _unconnected_parts(matches, flow) if flow.open_ended else {}
+    ending_at = defaultdict(list)
+    for match in matches:
+        ending_at[match.ops[-1]].append(match)
+    anchors = [start]
     anchor_of: dict[tf.Operation, int] = {}
     counts: dict[object, Counter[str]] = defaultdict(Counter)  # By clone, or by anchor.
     keys = {}
     for op in flow.ops:
         behind = (anchor_of.get(t.op, 0) for t in op.inputs if flow.is_activation(t))
         anchor_of[op] = max(behind, default=0)
-        if (match := ending_at.get(op)) is None:
-            continue
-        stages = [match.kind, *match.fused]
-        if KINDS[match.kind].weighted:
-            anchor_of[op], stages[0] = len(anchors), "output"
-            anchors.append(numbered(weight_key(match.detail.kernel), ".", counts[clone_of.get(op)]))
-        for stage in stages:
-            keys[match] = numbered(f"{anchors[anchor_of[op]]}/{stage}", "_", counts[anchor_of[op]])
+        for match in ending_at.get(op, ()):
+            stages = [match.kind, *match.fused]
+            if KINDS[match.kind].weighted:
+                anchor_of[op], stages[0] = len(anchors), "output"
+                uses = counts[clone_of.get(op)]
+                anchors.append(numbered(weight_key(match.detail.kernel), ".", uses))
+            anchor = anchor_of[op]
+            for stage in stages:
+                keys[match] = numbered(f"{anchors[anchor]}/{stage}", "_", counts[anchor])
     return keys
 
 

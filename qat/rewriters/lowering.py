@@ -6,6 +6,7 @@ reader, and TensorFlow prunes it.
 
 import contextlib
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -18,12 +19,16 @@ from qat.kernels.choice import choose_backend
 from qat.kernels.interface import LARGEST_WINDOW, Backend, Convolution, Edge, Rounded, Window
 from qat.ranges import widest
 from qat.rewriters.editing import redirect
+from qat.rewriters.match import Match
 from qat.rewriters.moving_statistics import feed_updates
-from qat.rewriters.patterns.linear import Linear
+from qat.rewriters.patterns.activations import Curve
+from qat.rewriters.patterns.epilogue import Linear
+from qat.rewriters.patterns.scaling import LayerNorm
 from qat.rewriters.phase import Phase
 from qat.rewriters.plan import Node, Plan
 from qat.rewriters.table import KINDS, Scale
 from qat.rewriters.values import Value
+from qat.rewriters.views import Move, applied
 
 Geometry = TypeVar("Geometry", Convolution, Window)
 
@@ -45,6 +50,7 @@ class Lowering:
 
     `kept` are tensors that the caller will `resolve`. Every quantized tensor that is kept or has
     readers outside the plan goes through `on_exit`. A key has one observation for each clone.
+    `watch` sees each tensor of the plan with its value, and returns the value to go on with.
     """
 
     def __init__(
@@ -54,31 +60,47 @@ class Lowering:
         backend: Backend,
         kept: Sequence[tf.Tensor] = (),
         on_exit: Callable[[tf.Tensor], tf.Tensor] = lambda tensor: tensor,
+        watch: Callable[[tf.Tensor, Value], Value] = lambda tensor, value: value,
     ) -> None:
         self._plan, self._phase, self._backend = plan, phase, backend
         self._kept = {tensor.name for tensor in kept}
         self._values: dict[str, Value] = {}
         self._replacements: dict[str, tf.Tensor] = {}
         self.observations: dict[str, list[Rounded]] = {key: [] for key in plan.range_keys}
-        planned = {op for node in plan.nodes for op in node.match.ops}
         # Noted first, as ops that stay in place gain new readers.
-        outside = [
-            [op for op in n.match.output.consumers() if op not in planned] for n in plan.nodes
-        ]
+        outside = _outside_readers(plan)
+        self._tapped = {
+            layer.match.detail for layer in plan.layers if _is_tapped(layer.match, self._kept)
+        }
+        self._read_inside = {layer.match for layer in plan.layers if _is_read(layer.match)}
 
-        for tensor, key in plan.entrances:
+        for tensor, key, weight in plan.entrances:
             with placed_like(tensor.op), _named(key):
                 rounded = backend.quantize(tensor, self._grid(tensor))
-            self._values[tensor.name] = self._observe(key, tensor, rounded)
-        for node, readers in zip(plan.nodes, outside, strict=True):
+                value = self._value(tensor, rounded)
+                if weight is None:
+                    self.observations[key].append(rounded)
+                self._values[tensor.name] = watch(tensor, value)
+        for node in plan.nodes:
             output = node.match.output
             with placed_like(output.op), _named(node.key):
                 # TF1 batch norm hangs its updates on the next op, which may be one of these.
                 controls = [control for op in node.match.ops for control in op.control_inputs]
-                value = self._values[output.name] = self._lower(node).after(controls)
-                if readers or output.name in self._kept:
+                value = self._values[output.name] = watch(output, self._lower(node).after(controls))
+                if outside[output.name] or output.name in self._kept:
                     self._replacements[output.name] = on_exit(value.floats)
-                    redirect(readers, output, self._replacements[output.name])
+                    redirect(outside[output.name], output, self._replacements[output.name])
+        for match in (layer.match for layer in plan.layers):
+            if self._keeps_its_ops(match):
+                for tensor in match.inputs:
+                    with placed_like(match.output.op):
+                        redirect(match.ops, tensor, self._values[tensor.name].floats)
+
+    def _keeps_its_ops(self, match: Match) -> bool:
+        """Whether the graph's own ops may still run: for the plan, or for a reader of their values."""
+        if isinstance(match.detail, Linear) and match.detail.kernel is not None:
+            return False
+        return _in_place(match) or match.output.name in self._kept or match in self._read_inside
 
     def resolve(self, tensor: tf.Tensor) -> tf.Tensor:
         """What stands for one of the `kept` tensors now."""
@@ -103,27 +125,21 @@ class Lowering:
         match, kind = node.match, KINDS[node.match.kind]
         inputs = [self._values[tensor.name] for tensor in match.inputs]
         target = self._grid(match.output)
-        if kind.weighted:
+        if isinstance(match.detail, Linear):
             return self._observe(node.key, match.output, self._layer(node, inputs[0], target))
         if match.kind == "add":
             total = self._backend.add(*self._broadcast(*inputs), target, match.bounds)
             return self._observe(node.key, match.output, total)
-
-        # The other ops stay as they are, between a dequantize and a rounding.
-        for tensor, value in zip(match.inputs, inputs, strict=True):
-            redirect(match.ops, tensor, value.floats)
-        if match.kind == "batch_norm" and match.detail:
-            return self._lone_batch_norm(node, inputs[0], target)
         if kind.scale is Scale.SHARED:
             return self._on_shared_grid(node, inputs, target)
+        result = _computed(match, inputs, target)
         if kind.scale is Scale.OWN:
-            return self._observe(
-                node.key, match.output, self._backend.quantize(match.output, target)
-            )
-        if node.final and self._phase.training:
+            rounded = self._backend.quantize(result, target, match.bounds)
+            return self._observe(node.key, match.output, rounded)
+        if node.final and self._phase.training and match.kind != "l2_norm":
             # Rounding probabilities to 1/256 would wipe out most of a loss's gradient.
-            return Value(self._backend, match.output.shape, target, match.output)
-        return self._value(match.output, self._backend.quantize(match.output, target))
+            return Value(self._backend, match.output.shape, target, result)
+        return self._value(match.output, self._backend.quantize(result, target))
 
     def _broadcast(self, a: Value, b: Value) -> tuple[Edge, Edge]:
         """Sizes that are unknown on both sides count as equal; the op checks them."""
@@ -137,70 +153,103 @@ class Lowering:
 
     def _on_shared_grid(self, node: Node, inputs: list[Value], target: Grid) -> Value:
         match = node.match
-        if match.kind == "identity":
+        if _is_no_op(match):
             return inputs[0]
         stretch = max(x.stretch for x in inputs) * (match.detail if match.kind == "dropout" else 1)
         grid = target if stretch == 1 else target.stretched(stretch)
-        value = Value(self._backend, match.output.shape, grid, match.output)
         if match.kind == "max_pool" and np.prod(match.detail.size) <= LARGEST_WINDOW:
             edge = self._backend.max_pool(*_padding_itself(inputs[0], match.detail))
             value = Value(self._backend, match.output.shape, edge.grid, edge)
-        elif match.kind == "average_pool":
-            nudged = _away_from_ties(match.output, grid, np.prod(match.detail.size))
-            value = self._value(match.output, self._backend.quantize(nudged, grid))
-        elif match.kind == "resize_bilinear":
-            value = self._value(match.output, self._backend.quantize(match.output, grid))
-        elif match.kind == "pad" and len(match.detail) == 4 and not match.detail[::3].any():
-            value.unpadded = inputs[0], tuple(match.detail[1:3].reshape(-1).tolist())
+        elif match.kind in ("average_pool", "resize_bilinear"):
+            result = _computed(match, inputs, grid)
+            if match.kind == "average_pool":
+                result = _away_from_ties(result, grid, np.prod(match.detail.size))
+            value = self._value(match.output, self._backend.quantize(result, grid))
+        else:
+            value = Value(self._backend, match.output.shape, grid, _computed(match, inputs, grid))
+        pads = match.detail if match.kind == "pad" else None
+        if pads is not None and len(pads) == 4 and not pads[::3].any():
+            value.unpadded = inputs[0], tuple(pads[1:3].reshape(-1).tolist())
         value.stretch = stretch
         return value
-
-    def _lone_batch_norm(self, node: Node, x: Value, target: Grid) -> Value:
-        if x.shape.rank == 4:
-            return self._observe(node.key, node.match.output, self._layer(node, x, target))
-        pixels = tf.reshape(x.floats, [-1, 1, 1, x.shape[-1]])
-        rounded = self._layer(node, Value(self._backend, pixels.shape, x.grid, pixels), target)
-        floats = tf.reshape(self._observe(node.key, pixels, rounded).floats, tf.shape(x.floats))
-        floats.set_shape(x.shape)
-        return Value(self._backend, x.shape, rounded.edge.grid, floats)
 
     def _layer(self, node: Node, x: Value, target: Grid) -> Rounded:
         match = node.match
         linear: Linear = match.detail
-        geometry = linear.convolution
-        edge, geometry = (
-            (x.edge, geometry) if match.kind == "dense" else _padding_itself(x, geometry)
-        )
+        if match.kind in ("dense", "transposed_conv"):
+            edge, geometry = x.edge, linear.convolution
+        else:
+            edge, geometry = _padding_itself(x, linear.convolution)
         layer = replace(
             linear.layer(linear.tensors()),
             convolution=geometry,
             bounds=match.bounds,
             weight_bits=node.options.weight_bits,
             per_channel=node.options.per_channel,
+            output_size=linear.output_size(match.output),
         )
         norm = linear.normalization
         batch_statistics = self._phase.batch_statistics if norm and norm.training else False
-        tapped = KINDS[match.kind].weighted and self._is_tapped(node)
+        tapped = linear in self._tapped
         output = self._backend.layer(edge, layer, target, batch_statistics, tapped)
         if norm and norm.training:
             feed_updates(norm, output, batch_statistics)
         if tapped:
             # The float layer's tail stays, fed by the one convolution, for whoever reads it.
-            output.convolved.set_shape(linear.convolved.shape)
-            self._replacements[linear.convolved.name] = output.convolved
-            redirect(linear.convolved.consumers(), linear.convolved, output.convolved)
+            output.convolved.set_shape(match.output.shape)
+            convolved = applied(linear.to_convolved, output.convolved)
+            self._replacements[linear.convolved.name] = convolved
+            redirect(linear.convolved.consumers(), linear.convolved, convolved)
         return output.rounded
 
-    def _is_tapped(self, node: Node) -> bool:
-        """Whether something outside the network, such as a regularizer, reads inside the layer."""
-        match, norm = node.match, node.match.detail.normalization
-        statistics = (norm.mean.reported, norm.variance.reported) if norm else ()
-        start = match.ops.index(match.detail.convolved.op)
-        return any(
-            tensor.name in self._kept or any(op not in match.ops for op in tensor.consumers())
-            for tensor in (op.outputs[0] for op in match.ops[start:-1])
-            if not any(tensor is statistic for statistic in statistics)
-        )
+
+def _outside_readers(plan: Plan) -> dict[str, list[tf.Operation]]:
+    """Those of each node's output that do not take it from the plan."""
+    taking = defaultdict(set)
+    for layer in plan.layers:
+        for tensor in layer.match.inputs:
+            taking[tensor.name].update(layer.match.ops)
+    outputs = (node.match.output for node in plan.nodes)
+    return {x.name: [op for op in x.consumers() if op not in taking[x.name]] for x in outputs}
+
+
+def _is_no_op(match: Match) -> bool:
+    return match.kind == "identity" and not match.detail
+
+
+def _in_place(match: Match) -> bool:
+    rebuilt = isinstance(match.detail, Curve | Move | Linear | LayerNorm) or match.kind == "add"
+    return not (rebuilt or KINDS[match.kind].compute or _is_no_op(match))
+
+
+def _is_read(match: Match) -> bool:
+    inner = (tensor for op in match.ops[:-1] for tensor in op.outputs)
+    return any(op not in match.ops for tensor in inner for op in tensor.consumers())
+
+
+def _computed(match: Match, inputs: list[Value], target: Grid) -> tf.Tensor:
+    """The op's result before rounding. Where the table has no formula, the graph's own ops give it."""
+    floats = [x.floats for x in inputs]
+    if isinstance(match.detail, Curve):
+        return match.detail(floats[0], target.active)
+    if isinstance(match.detail, Move):
+        return match.detail(floats[0])
+    compute = KINDS[match.kind].compute
+    return compute(match.detail, *floats) if compute else match.output
+
+
+def _is_tapped(match: Match, kept: set[str]) -> bool:
+    """Whether something outside the network, such as a regularizer, reads inside the layer."""
+    if not isinstance(match.detail, Linear) or match.detail.kernel is None:
+        return False
+    norm = match.detail.normalization
+    statistics = (norm.mean.reported, norm.variance.reported) if norm else ()
+    start = match.ops.index(match.detail.convolved.op)
+    return any(
+        tensor.name in kept or any(op not in match.ops for op in tensor.consumers())
+        for tensor in (op.outputs[0] for op in match.ops[start:-1])
+        if not any(tensor is statistic for statistic in statistics)
+    )
 
 
 def _padding_itself(x: Value, geometry: Geometry) -> tuple[Edge, Geometry]:

@@ -15,6 +15,8 @@ def feed_updates(
     for statistic, batch in ((norm.mean, output.mean), (norm.variance, output.variance)):
         moving, update = statistic.moving, statistic.update
         reported = tf.stop_gradient(batch)
+        if statistic.reported.shape.rank > 1:
+            reported = tf.reshape(reported, statistic.reported.shape)
         reported.set_shape(statistic.reported.shape)
         if norm.rate != 1:
             reported = moving + norm.rate * (reported - moving)

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from qat.grid import Grid, activation_grids, switched
 from qat.ranges import NO_RANGES, UNROUNDED, observed_rows
+from qat.rewriters.dataflow import values_of
 from qat.rewriters.plan import Plan, Quantizer
 
 
@@ -17,9 +18,25 @@ class Phase:
     batch_statistics: tf.Tensor | bool = True  # For the batch norms that were traced to use them.
 
 
-def grids(plan: Plan, table: tf.Tensor, active: tf.Tensor | bool) -> dict[Quantizer, Grid]:
-    """All of a plan's grids, in a few vector ops. `table` has a row for each of its range keys."""
-    row = {key: index for index, key in enumerate(plan.range_keys)}
+def _extremes(weight: tf.Tensor) -> tf.Tensor:
+    ends = [tf.minimum(tf.reduce_min(weight), 0), tf.maximum(tf.reduce_max(weight), 0)]
+    return tf.stop_gradient(tf.stack([*ends, 1.0, 0.0]))
+
+
+def grids(
+    plan: Plan,
+    table: tf.Tensor,
+    active: tf.Tensor | bool,
+    weights: Mapping[str, tf.Tensor] | None = None,
+) -> dict[Quantizer, Grid]:
+    """All of a plan's grids, in a few vector ops.
+
+    `table` has a row for each of its range keys. `weights` are the values of the plan's.
+    """
+    weights = weights or {key: values_of(weight) for key, weight in plan.weights.items()}
+    if weights:
+        table = tf.concat([table, tf.stack([_extremes(one) for one in weights.values()])], 0)
+    row = {key: index for index, key in enumerate([*plan.range_keys, *weights])}
     quantizers = list(dict.fromkeys(plan.quantizers.values()))
     ranged = [quantizer for quantizer in quantizers if not quantizer.fixed]
     most = max(len(quantizer.keys) for quantizer in ranged)

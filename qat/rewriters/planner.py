@@ -1,19 +1,21 @@
 """Makes the Plan for a graph. It changes nothing, so a refusal leaves the graph as it was."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Protocol
 
 import tensorflow as tf
 
 from qat.config import Config
+from qat.kernels.interface import RELU, RELU6
 from qat.rewriters.dataflow import Dataflow
 from qat.rewriters.extent import before_kernels, left_float
-from qat.rewriters.keys import CONSTANT, assign_keys
+from qat.rewriters.keys import CONSTANT, START, assign_keys
 from qat.rewriters.match import Match
-from qat.rewriters.plan import Node, Plan, Quantizer, Row
+from qat.rewriters.matching import find_matches
+from qat.rewriters.parts import split
+from qat.rewriters.plan import SKIPPED, Node, Plan, Quantizer, Row
 from qat.rewriters.quantizers import assign_quantizers
-from qat.rewriters.table import KINDS, find_matches
+from qat.rewriters.table import KINDS
 
 
 class Names(Protocol):
@@ -27,12 +29,15 @@ class Names(Protocol):
 
 
 def _title(match: Match) -> str:
-    title = " + ".join((match.kind, *match.fused)).replace("_", " ")
-    return title + ("6" if match.bounds.high == 6 else "")
+    clamp = {RELU: "relu", RELU6: "relu6"}.get(match.bounds, "clamp")
+    stages = [clamp if stage == "relu" else stage for stage in (match.kind, *match.fused)]
+    if KINDS[match.kind].weighted and getattr(match.detail, "steps", ()) and len(stages) < 3:
+        stages.insert(1, "" if "batch_norm" in stages else "scale")
+    return " + ".join(filter(None, stages)).replace("_", " ")
 
 
 def _widths(node: Node, quantizer: Quantizer) -> str:
-    if not KINDS[node.match.kind].weighted:
+    if not KINDS[node.match.kind].weighted or node.match.kind == "embedding":
         return f"a{quantizer.bits}"
     granularity = "per-channel" if node.options.per_channel else "per-tensor"
     return f"w{node.options.weight_bits} a{quantizer.bits} {granularity}"
@@ -51,43 +56,45 @@ def make_plan(
     config: Config,
     names: Names,
     known_paths: Mapping[str, str] | None = None,
-    whole_graph: bool = False,
+    start: str = START,
 ) -> Plan:
     """`known_paths`, from an earlier plan, keeps rules on their layers when those are renamed.
 
-    A `whole_graph` holds more than one call of a model: clones, losses and postprocessing.
+    `start` begins the keys of ops that come before any kernel.
     """
     matches, refusals = find_matches(flow)
-    if whole_graph:
+    if flow.open_ended:
         matches = _without_trailing_constants(matches, names)
-    keys = assign_keys(matches, flow, names.weight_key, whole_graph)
+    keys = assign_keys(matches, flow, names.weight_key, start)
     path_by_key = {keys[m]: names.path(m.ops[0]) for m in reversed(matches)} | dict(
         known_paths or {}
     )
     paths = {match: path_by_key[keys[match]] for match in matches}
     options = {match: config.for_layer(paths[match]) for match in matches}
-    for match in matches:
-        if match.kind == "batch_norm":  # Its kernel of ones then loses nothing.
-            options[match] = replace(options[match], weight_bits=8, per_channel=True)
-    reasons = {match: "skipped by a rule" for match in matches if options[match].skip}
-    reasons |= left_float([match for match in matches if match not in reasons], flow, whole_graph)
+    reasons = {match: SKIPPED for match in matches if options[match].skip}
     inner = before_kernels(matches)
-    nodes = [
+    reasons |= left_float([match for match in matches if match not in reasons], flow, inner)
+    layers = [
         Node(match, keys[match], paths[match], options[match], match.ops[-1] not in inner)
         for match in matches
         if match not in reasons
     ]
-    entrances, quantizers = assign_quantizers(nodes)
+    nodes = split(layers)
+    entrances, quantizers = assign_quantizers(nodes, flow)
 
-    rows = {op: Row(names.path(op), op.type, False, why) for op, why in refusals.items()}
+    rows = {}
+    for op, (title, why) in refusals.items():
+        path = names.path(op)
+        rows[op] = Row(path, title, False, SKIPPED if config.for_layer(path).skip else why)
     rows |= {m.ops[-1]: Row(paths[m], _title(m), False, why) for m, why in reasons.items()}
-    if whole_graph:
+    if flow.open_ended:
         rows = {op: row for op, row in rows.items() if op in inner}
-    for node in nodes:
-        widths = _widths(node, quantizers[node.match.output.name])
-        rows[node.match.ops[-1]] = Row(node.path, _title(node.match), True, widths)
+    for layer in layers:
+        widths = _widths(layer, quantizers[layer.match.output.name])
+        rows[layer.match.ops[-1]] = Row(layer.path, _title(layer.match), True, widths)
     return Plan(
         config,
+        tuple(layers),
         tuple(nodes),
         tuple(entrances),
         quantizers,

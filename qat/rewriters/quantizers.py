@@ -1,13 +1,15 @@
 """Gives each quantized tensor its grid, under LiteRT's rules for sharing scales."""
 
+from collections import Counter
 from collections.abc import Sequence
 
-from qat.rewriters.keys import input_key
+from qat.rewriters.dataflow import Dataflow
+from qat.rewriters.keys import input_key, numbered
 from qat.rewriters.plan import Entrance, Node, Quantizer
 from qat.rewriters.table import KINDS, Scale
 
 
-def _entrances(nodes: Sequence[Node]) -> list[tuple[Entrance, int]]:
+def _entrances(nodes: Sequence[Node], flow: Dataflow) -> list[tuple[Entrance, int]]:
     """Each takes its key and its width from the first layer that computes with it."""
     readers: dict[str, tuple[str, int]] = {}
     for node in reversed(nodes):
@@ -15,16 +17,24 @@ def _entrances(nodes: Sequence[Node]) -> list[tuple[Entrance, int]]:
         further = readers.get(node.match.output.name) if shares else None
         for index, tensor in enumerate(node.match.inputs):
             key = input_key(node.key, node.match, index)
-            readers[tensor.name] = further or (key, node.options.activation_bits)
+            if further or not shares or tensor.name not in readers:
+                readers[tensor.name] = further or (key, node.options.activation_bits)
     produced = {node.match.output.name for node in nodes}
     floats = {t.name: t for node in nodes for t in node.match.inputs if t.name not in produced}
-    return [
-        (Entrance(tensor, readers[name][0]), readers[name][1]) for name, tensor in floats.items()
-    ]
+    entrances = []
+    weights: Counter[str] = Counter()
+    for name, tensor in floats.items():
+        key, bits = readers[name]
+        if (weight := flow.weight_behind(tensor)) is not None:
+            key = numbered(f"{key}.weight", "_", weights)
+        entrances.append((Entrance(tensor, key, weight), bits))
+    return entrances
 
 
-def assign_quantizers(nodes: Sequence[Node]) -> tuple[list[Entrance], dict[str, Quantizer]]:
-    entrances = _entrances(nodes)
+def assign_quantizers(
+    nodes: Sequence[Node], flow: Dataflow
+) -> tuple[list[Entrance], dict[str, Quantizer]]:
+    entrances = _entrances(nodes, flow)
     own = {entrance.tensor.name: Quantizer((entrance.key,), bits) for entrance, bits in entrances}
     groups = {name: [name] for name in own}  # Tensors that share a scale share one list.
     for node in nodes:

@@ -2,102 +2,211 @@
 
 import enum
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import tensorflow as tf
 
-from qat import tf_private
 from qat.rewriters.dataflow import Dataflow
-from qat.rewriters.match import Match, Refused
-from qat.rewriters.patterns import activations, arithmetic, layout, linear, pooling, resizing
+from qat.rewriters.match import Match
+from qat.rewriters.patterns import (
+    activations,
+    affine,
+    arithmetic,
+    layout,
+    linear,
+    pooling,
+    products,
+    resizing,
+    scaling,
+)
 from qat.rewriters.patterns.operands import ADD
 
-Pattern = Callable[[tf.Operation, Dataflow], Match | None]
+Pattern = Callable[[tf.Operation, Dataflow], Match | list[Match] | None]
 
 
 class Scale(enum.Enum):
     OWN = "its own"
-    SHARED = "the same as its inputs'"
+    SHARED = "its inputs'"
     FIXED = "fixed"
+
+
+class Joins(enum.Enum):
+    """When an op without a kernel becomes part of the integer network; see extent.py."""
+
+    ALWAYS = "on the way into a kernel, or after a quantized op"
+    AFTER_ANY = "after a quantized op"
+    AFTER_ALL = "after quantized ops only"
 
 
 @dataclass(frozen=True)
 class Kind:
     scale: Scale
-    patterns: Mapping[str, Pattern]  # By the type of the pattern's first op.
+    about: str  # For the list of supported ops.
+    patterns: Mapping[str, Pattern] = field(default_factory=dict)  # By the first op's type.
+    joins: Joins = Joins.ALWAYS
     weighted: bool = False
     fixed_grid: tuple[float, int] | None = None  # Scale and zero point, for the codes 0 to 255.
+    # Takes the detail and the inputs' values. Without it, the graph's own ops compute the result.
+    compute: Callable[..., tf.Tensor] | None = None
 
 
 def _on(pattern: Pattern, *types: str) -> dict[str, Pattern]:
     return dict.fromkeys(types, pattern)
 
 
+def _layer(about: str, patterns: dict[str, Pattern]) -> Kind:
+    return Kind(Scale.OWN, about, patterns, weighted=True)
+
+
+def _curve(about: str, fixed_grid: tuple[float, int] | None = None) -> Kind:
+    scale = Scale.FIXED if fixed_grid else Scale.OWN
+    return Kind(scale, about, joins=Joins.AFTER_ALL, fixed_grid=fixed_grid)
+
+
+def _binary(scale: Scale, about: str, op_type: str, **more: Any) -> Kind:
+    return Kind(scale, about, _on(arithmetic.binary, op_type), Joins.AFTER_ALL, **more)
+
+
+def _moving(about: str, pattern: Pattern, *types: str, **more: Any) -> Kind:
+    return Kind(Scale.SHARED, about, _on(pattern, *types), **more)
+
+
+def _pooled(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    return lambda w, x: function(x, w.size, w.strides, "SAME" if w.same_padding else "VALID")
+
+
 _DILATED = _on(linear.dilated_convolution, "SpaceToBatchND")
-_DENSE = _on(linear.dense, "MatMul", "BatchMatMulV2") | _on(
-    linear.tensordot, "Transpose", "Reshape"
-)
-_PROBABILITY = (1 / 256, 0)
+_PROBABILITY, _UNIT = (1 / 256, 0), (1 / 128, 128)
 
-# Where two patterns start at the same type of op, the earlier one is tried first.
+# Where two patterns start at the same type of op, the earlier one is tried first. Batch norm, layer
+# norm and the activation functions have many spellings, so matching.py looks for them at any op.
 KINDS = {
-    "conv": Kind(Scale.OWN, _on(linear.convolution, "Conv2D") | _DILATED, weighted=True),
-    "depthwise_conv": Kind(
-        Scale.OWN, _on(linear.convolution, "DepthwiseConv2dNative") | _DILATED, weighted=True
+    "conv": _layer(
+        "1-D and 2-D; grouped, strided, dilated", _on(linear.convolution, "Conv2D") | _DILATED
     ),
-    "dense": Kind(Scale.OWN, _DENSE, weighted=True),
-    "batch_norm": Kind(Scale.OWN, {}),  # See _match.
-    "add": Kind(Scale.OWN, _on(arithmetic.add, *ADD)),
-    "relu": Kind(Scale.OWN, _on(activations.relu, "Relu", "Relu6")),
-    "softmax": Kind(Scale.FIXED, _on(activations.softmax, "Softmax"), fixed_grid=_PROBABILITY),
-    "sigmoid": Kind(Scale.FIXED, _on(activations.sigmoid, "Sigmoid"), fixed_grid=_PROBABILITY),
-    "mean": Kind(Scale.OWN, _on(pooling.reduction, "Mean")),
-    "max": Kind(Scale.SHARED, _on(pooling.reduction, "Max")),
-    "max_pool": Kind(Scale.SHARED, _on(pooling.pool, "MaxPool")),
-    "average_pool": Kind(Scale.SHARED, _on(pooling.pool, "AvgPool")),
-    "resize_bilinear": Kind(Scale.SHARED, _on(resizing.resize, "ResizeBilinear")),
+    "depthwise_conv": _layer(
+        "With any depth multiplier; separable convolutions",
+        _on(linear.convolution, "DepthwiseConv2dNative"),
+    ),
+    "transposed_conv": _layer(
+        "1-D and 2-D, without dilation", _on(linear.transposed_convolution, "Conv2DBackpropInput")
+    ),
+    "dense": _layer(
+        "A matrix product or einsum with a weight, of any rank",
+        _on(products.product, *products.OP_TYPES) | _on(products.tensordot, "Transpose", "Reshape"),
+    ),
+    "embedding": _layer(
+        "The table is stored on the output's grid",
+        _on(linear.embedding, "ResourceGather", "GatherV2"),
+    ),
+    "matmul": Kind(
+        Scale.OWN,
+        "A batched product or einsum of two activations, as in attention",
+        joins=Joins.AFTER_ANY,
+        compute=lambda _, a, b: tf.matmul(a, b),
+    ),
+    "batch_norm": Kind(Scale.OWN, "In any position and spelling", joins=Joins.AFTER_ALL),
+    "layer_norm": Kind(
+        Scale.OWN,
+        "Over the last axis, in any spelling: mean, subtract, L2 norm and scale",
+        _on(scaling.fused_layer_norm, "Reshape"),
+        Joins.AFTER_ALL,
+    ),
+    "l2_norm": Kind(
+        Scale.FIXED,
+        "As part of layer norm",
+        fixed_grid=_UNIT,
+        compute=lambda added, x: x * tf.math.rsqrt(tf.reduce_sum(x * x, -1, True) + added + 1e-30),
+    ),
+    "dropout": _moving("In training; it stretches the grid", layout.dropout, "Mul", "RealDiv"),
+    "scale": Kind(
+        Scale.OWN,
+        "Any chain of + - * / with one number per channel, such as rescaling or layer scale",
+        _on(scaling.scale, *affine.OP_TYPES),
+        Joins.AFTER_ALL,
+    ),
+    "relu": Kind(
+        Scale.OWN,
+        "ReLU, ReLU6, hard sigmoid and other clamps around 0",
+        _on(activations.relu, *activations.CLAMPS),
+    ),
+    "add": Kind(Scale.OWN, "With broadcasting, also of a weight", _on(arithmetic.binary, *ADD)),
+    "subtract": _binary(Scale.OWN, "Likewise", "Sub", compute=lambda _, a, b: a - b),
+    "multiply": _binary(Scale.OWN, "Likewise", "Mul", compute=lambda _, a, b: a * b),
+    "minimum": _binary(Scale.SHARED, "Likewise", "Minimum"),
+    "maximum": _binary(Scale.SHARED, "Likewise", "Maximum"),
+    "sigmoid": _curve("Not rounded in training if no kernel follows", _PROBABILITY),
+    "tanh": _curve("Likewise", _UNIT),
+    "softmax": Kind(
+        Scale.FIXED,
+        "Likewise",
+        _on(activations.softmax, "Softmax"),
+        Joins.AFTER_ALL,
+        fixed_grid=_PROBABILITY,
+    ),
+    "log_softmax": Kind(
+        Scale.FIXED,
+        "Likewise",
+        _on(activations.softmax, "LogSoftmax"),
+        Joins.AFTER_ALL,
+        fixed_grid=(16 / 256, 255),
+    ),
+    "swish": _curve("In any spelling; a sigmoid and a product"),
+    "hard_swish": _curve("In any spelling"),
+    "gelu": _curve("Exact or by tanh, in any spelling"),
+    "elu": _curve("With alpha 1"),
+    "leaky_relu": _curve("In any spelling"),
+    "prelu": Kind(
+        Scale.OWN,
+        "In any spelling",
+        joins=Joins.AFTER_ALL,
+        compute=lambda _, x, slope: tf.where(x > 0, x, x * slope),
+    ),
+    "mean": Kind(
+        Scale.OWN,
+        "Over constant axes",
+        _on(pooling.reduction, "Mean"),
+        compute=lambda how, x: tf.reduce_mean(x, *how),
+    ),
+    "sum": Kind(Scale.OWN, "Likewise", _on(pooling.reduction, "Sum"), Joins.AFTER_ALL),
+    "max": _moving("Likewise", pooling.reduction, "Max"),
+    "min": _moving("Likewise", pooling.reduction, "Min"),
+    "max_pool": _moving("1-D and 2-D", pooling.pool, "MaxPool", compute=_pooled(tf.nn.max_pool2d)),
+    "average_pool": _moving("Likewise", pooling.pool, "AvgPool", compute=_pooled(tf.nn.avg_pool2d)),
+    "resize_bilinear": _moving("To any size", resizing.resize, "ResizeBilinear"),
     "resize_nearest": Kind(
-        Scale.SHARED, _on(resizing.resize, "ResizeNearestNeighbor") | _on(resizing.stacked, "Pack")
+        Scale.SHARED,
+        "Likewise",
+        _on(resizing.resize, "ResizeNearestNeighbor")
+        | _on(resizing.stacked, "Pack")
+        | _on(resizing.repeated, "ExpandDims"),
     ),
-    "concat": Kind(Scale.SHARED, _on(layout.concat, "ConcatV2")),
-    "pad": Kind(Scale.SHARED, _on(layout.pad, "Pad", "PadV2")),
-    "reshape": Kind(Scale.SHARED, _on(layout.reshape, "Reshape", "Squeeze", "ExpandDims")),
-    "dropout": Kind(Scale.SHARED, _on(layout.dropout, "Mul", "RealDiv")),
-    "identity": Kind(Scale.SHARED, _on(layout.identity, "Identity")),
+    "concat": _moving("Also with a weight, such as a class token", layout.concat, "ConcatV2"),
+    "stack": _moving("Along any axis", layout.concat, "Pack"),
+    "split": _moving("Also unstack", layout.split, "Split", "SplitV", "Unpack"),
+    "slice": _moving("Strided too, up to rank 5", layout.sliced, "Slice", "StridedSlice"),
+    "gather": _moving("From an activation", layout.gather, "GatherV2"),
+    "tile": _moving("Also repeat", layout.tile, "Tile"),
+    "pad": _moving("With zeros", layout.pad, "Pad", "PadV2"),
+    "mirror_pad": _moving("Reflecting or symmetric", layout.pad, "MirrorPad"),
+    "transpose": _moving("In a constant order", layout.transpose, "Transpose"),
+    "reshape": _moving(
+        "Also squeeze and expand", layout.reshape, "Reshape", "Squeeze", "ExpandDims"
+    ),
+    "depth_to_space": _moving(
+        "Pixel shuffle",
+        layout.shuffle_pixels,
+        "DepthToSpace",
+        compute=lambda block, x: tf.nn.depth_to_space(x, block),
+    ),
+    "space_to_depth": _moving(
+        "Its inverse",
+        layout.shuffle_pixels,
+        "SpaceToDepth",
+        compute=lambda block, x: tf.nn.space_to_depth(x, block),
+    ),
+    "identity": _moving(
+        "Also stop_gradient", layout.identity, "Identity", "StopGradient", "EnsureShape", "Cast"
+    ),
 }
-
-
-def _match(op: tf.Operation, flow: Dataflow) -> Match:
-    in_control_flow = op.type != "Switch" and tf_private.in_control_flow(op)
-    if not in_control_flow and (match := linear.lone_batch_norm(op, flow)):
-        return match
-    patterns = [kind.patterns[op.type] for kind in KINDS.values() if op.type in kind.patterns]
-    if patterns and op.outputs[0].dtype != tf.float32:
-        raise Refused(f"it computes in {op.outputs[0].dtype.name}")
-    if patterns and any(tensor.shape.rank is None for tensor in (op.inputs[0], op.outputs[0])):
-        raise Refused("the rank of its input is not known")
-    if in_control_flow:
-        raise Refused("it is inside a cond or a while loop")
-    for pattern in patterns:
-        if match := pattern(op, flow):
-            return match
-    raise Refused("qat has no integer form of this op")
-
-
-def find_matches(flow: Dataflow) -> tuple[list[Match], dict[tf.Operation, str]]:
-    """The matches in the order of their outputs, and why each other op on activations is none."""
-    matches: dict[tf.Operation, Match] = {}
-    claimed: set[tf.Operation] = set()
-    refusals = {}
-    for op in flow.ops:
-        reads_floats = any(flow.is_activation(t) and t.dtype.is_floating for t in op.inputs)
-        if op in claimed or not reads_floats or not any(map(flow.is_activation, op.outputs)):
-            continue
-        try:
-            match = _match(op, flow)
-        except Refused as refusal:
-            refusals[op] = str(refusal)
-        else:
-            matches[match.ops[-1]] = match
-            claimed.update(match.ops)
-    return [matches[op] for op in flow.ops if op in matches], refusals

@@ -81,3 +81,10 @@ def as_batches(data: Any, specs: Any) -> Iterator[list[tf.Tensor]]:
                 "alone or as (inputs, labels)"
             )
         yield list(map(_checked, batch, flat))
+
+
+def first_batch(data: Any, specs: Any) -> list[tf.Tensor]:
+    batch = next(as_batches(data, specs), None)
+    if batch is None:
+        raise QatError("the data is empty")
+    return batch

@@ -142,10 +142,12 @@ def test_a_frozen_eval_graph_is_stock_and_equals_its_export(resource, options, t
         # As TensorFlow's freeze_graph does.
         tf.graph_util.import_graph_def(model.graph.as_graph_def(add_shapes=True), name="")
 
-    qat.export_frozen(tmp_path / "frozen.pb", tmp_path / "m.tflite")
+    qat.export_frozen(tmp_path / "frozen.pb", tmp_path / "m.tflite", packed=False)
     np.testing.assert_array_equal(run_litert(tmp_path / "m.tflite", 2 * X)[0], expected)
     assert float_operators(tmp_path / "m.tflite") == {"MUL": 1, "QUANTIZE": 1, "DEQUANTIZE": 1}
-    qat.export_frozen(tmp_path / "frozen.pb", tmp_path / "m.tflite", inputs=["preprocess"])
+    qat.export_frozen(
+        tmp_path / "frozen.pb", tmp_path / "m.tflite", inputs=["preprocess"], packed=False
+    )
     np.testing.assert_array_equal(run_litert(tmp_path / "m.tflite", X)[0], expected)
 
     for changes, message in [

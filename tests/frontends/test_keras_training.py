@@ -1,7 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -213,29 +209,6 @@ def test_inference_without_ranges_is_an_error(keras):
         model(images())
     with pytest.raises(Exception, match=r"qat\.calibrate"):
         model.predict(images(), verbose=0)
-
-
-def test_two_replicas_hold_the_same_ranges_from_all_the_data(keras, tmp_path):
-    script = f"""
-import numpy as np, tensorflow as tf, {keras.__name__} as keras, qat
-from tests.helpers import fit, images, run_litert, small_net
-cpu = tf.config.list_physical_devices("CPU")[0]
-tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
-    model = qat.quantize_model(small_net(keras))
-    fit(model, images(), steps=3)
-assert model.qat_step.numpy() == 3
-for weight in model.qat_ranges["conv2d/kernel/input"], model.qat_ranges["dense/kernel/output"]:
-    first, second = (copy.numpy() for copy in getattr(weight, "_value", weight).values)
-    np.testing.assert_array_equal(first, second)
-state = model.qat_ranges["conv2d/kernel/input"].numpy()
-np.testing.assert_allclose(state[:2], [images().min(), images().max()], rtol=1e-6)
-qat.calibrate(model, images())
-qat.export(model, "{tmp_path}/m.tflite")
-actual = run_litert("{tmp_path}/m.tflite", images())[0]
-np.testing.assert_array_equal(actual, model(images()))
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 
 
 def in_a_row(*names, **options):

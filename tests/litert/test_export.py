@@ -5,6 +5,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import qat
 from tests.helpers import (
+    ONLY_AT_THE_ENDS,
     calibrated,
     fit,
     float_operators,
@@ -14,41 +15,7 @@ from tests.helpers import (
     run_litert,
     small_net,
 )
-
-ONLY_AT_THE_ENDS = {"QUANTIZE": 1, "DEQUANTIZE": 1}
-
-
-def conv(layers, x, **options):
-    return layers.Conv2D(6, 3, **options)(x)
-
-
-BODIES = {
-    "strides": lambda L, x: L.DepthwiseConv2D(3, 2, "same", depth_multiplier=2)(
-        conv(L, x, strides=(2, 1))
-    ),
-    "dilation": lambda L, x: L.DepthwiseConv2D(3, padding="same", dilation_rate=3)(
-        conv(L, x, dilation_rate=2)
-    ),
-    "groups": lambda L, x: conv(L, conv(L, x), groups=2),
-    "pad": lambda L, x: L.MaxPool2D(3, 2)(
-        L.ZeroPadding2D(1)(conv(L, L.ZeroPadding2D(((0, 1), (2, 0)))(x)))
-    ),
-    "average pool": lambda L, x: L.AveragePooling2D(2)(
-        L.AveragePooling2D(3, 1, "same")(conv(L, x))
-    ),
-    "concat": lambda L, x: L.Concatenate()([conv(L, x, activation="relu"), conv(L, x)]),
-    "add": lambda L, x: L.ReLU()(L.Add()([conv(L, x), conv(L, x, activation="relu")])),
-    "broadcast": lambda L, x: conv(L, x) + L.GlobalAveragePooling2D(keepdims=True)(conv(L, x)),
-    "mean": lambda L, x: L.GlobalAveragePooling2D()(conv(L, x)),
-    "max": lambda L, x: L.GlobalMaxPooling2D()(conv(L, x)),
-    "lone relu": lambda L, x: L.ReLU(6.0)(L.MaxPool2D()(conv(L, x))),
-    "dense": lambda L, x: L.BatchNormalization()(L.Dense(9)(L.Flatten()(L.Dense(5, "relu")(x)))),
-    "reshape": lambda L, x: L.Reshape((-1, 2))(conv(L, x)),
-    "lone batch norm": lambda L, x: L.ReLU()(L.BatchNormalization()(conv(L, x, activation="relu"))),
-    "lone batch norm on rows": lambda L, x: L.BatchNormalization()(L.Flatten()(conv(L, x))),
-    "softmax": lambda L, x: conv(L, x, activation="softmax"),
-    "sigmoid": lambda L, x: conv(L, conv(L, x, activation="sigmoid")),
-}
+from tests.litert.patterns import BODIES, conv
 
 
 def assert_equals_litert(model, x, path, share=0.999):
@@ -58,13 +25,6 @@ def assert_equals_litert(model, x, path, share=0.999):
     assert len(steps) >= 2
     assert np.abs(actual - expected).max() < 1.01 * steps.min()
     assert (actual == expected).mean() >= share
-
-
-@pytest.mark.parametrize("name", BODIES)
-def test_each_pattern_is_integer_and_equals_the_trained_model(keras, name, tmp_path):
-    model = calibrated(network(keras, BODIES[name]))
-    assert_equals_litert(model, images(seed=1), tmp_path / "m.tflite")
-    assert float_operators(tmp_path / "m.tflite") == ONLY_AT_THE_ENDS
 
 
 @pytest.mark.parametrize("backend", ["auto", "portable"])

@@ -48,8 +48,8 @@ def _candidates(node: Node, producers: dict[str, Node]) -> list[str]:
 
 def range_scopes(plan: Plan) -> dict[str, list[str]]:
     """For each range key, the scopes of contrib's range for that tensor, likeliest first."""
-    producers = {node.match.output.name: node for node in plan.nodes}
-    by_key = {node.key: _candidates(node, producers) for node in reversed(plan.nodes)}
+    producers = {node.match.output.name: node for node in plan.layers}
+    by_key = {node.key: _candidates(node, producers) for node in reversed(plan.layers)}
     return {key: by_key.get(key, []) for key in plan.range_keys}
 
 

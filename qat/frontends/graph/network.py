@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from qat.rewriters.dataflow import (
+    KERNEL_OPS,
     VARIABLE_OPS,
     Dataflow,
     inputs_first,
@@ -17,7 +18,6 @@ from qat.rewriters.dataflow import (
 from qat.rewriters.keys import CONSTANT
 from qat.rewriters.patterns.batch_norm import FUSED
 
-_KERNEL_OPS = frozenset({"Conv2D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2"})
 _LAYER_OPS = frozenset({"BatchToSpaceND", "BiasAdd", "Add", "AddV2", "Relu", "Relu6", *FUSED})
 _LEADING_OPS = frozenset({"Identity", "Pad", "SpaceToBatchND"})
 _CLONE_SCOPE = re.compile(r"^(clone|tower|gpu|replica)_?\d*/", re.IGNORECASE)
@@ -61,7 +61,7 @@ def _without_observers(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
             op.type.endswith("Summary")
             or op.type.startswith("Assign")
             or (
-                op.type not in _KERNEL_OPS | _LAYER_OPS
+                op.type not in KERNEL_OPS | _LAYER_OPS
                 and readers[op]
                 and observers.issuperset(readers[op])
             )
@@ -79,6 +79,10 @@ def _start_of(x: tf.Tensor, ops: set[tf.Operation]) -> tf.Tensor:
     return start
 
 
+def _has_kernel(op: tf.Operation, weights: Dataflow) -> bool:
+    return op.type in KERNEL_OPS and len(op.inputs) > 1 and weights.is_parameter(op.inputs[1])
+
+
 def find_network(ops: Sequence[tf.Operation], scope: str | None = None) -> Dataflow:
     """It begins at the first kernels, or the padding before them; so preprocessing stays float."""
     given = set(ops)
@@ -94,7 +98,9 @@ def find_network(ops: Sequence[tf.Operation], scope: str | None = None) -> Dataf
             or without_clone_scope(op.name).startswith(prefix)
             or any(map(weights.is_parameter, op.outputs))
         ]
-    kernels = [op for op in ops if op.type in _KERNEL_OPS and weights.is_parameter(op.inputs[1])]
+    kernels = [op for op in ops if _has_kernel(op, weights) and variable_behind(op.inputs[1])]
     inside = set(ops)
-    starts = [_start_of(op.inputs[0], inside) for op in kernels if variable_behind(op.inputs[1])]
+    starts = [
+        _start_of(op.inputs[2 * (op.type == "Conv2DBackpropInput")], inside) for op in kernels
+    ]
     return Dataflow(ops, starts)

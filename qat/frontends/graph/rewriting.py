@@ -16,10 +16,10 @@ from qat.kernels.interface import Backend
 from qat.kernels.portable import Portable
 from qat.ranges import STATE_SIZE, Ranges
 from qat.rewriters.lowering import Lowering, backend_for, placed_like
+from qat.rewriters.patterns.epilogue import Linear
 from qat.rewriters.phase import Phase, inference_phase, training_phase
 from qat.rewriters.plan import Plan
 from qat.rewriters.planner import make_plan
-from qat.rewriters.table import KINDS
 
 _GRADIENT_SCOPE = re.compile(r"(^|/)gradients(_\d+)?/")
 _OPTIMIZER_OP = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]")
@@ -43,7 +43,7 @@ def plan_graph(graph: tf.Graph, config: Config, scope: str | None = None) -> Pla
         raise QatError("this graph is already quantized; rewrite it once")
     if any(op.type.startswith("FakeQuant") for op in flow.ops):
         raise QatError("this graph already has FakeQuant ops; build it without them")
-    plan = make_plan(flow, config, GraphNames(), whole_graph=True)
+    plan = make_plan(flow, config, GraphNames())
     config.require_rules_to_match(row.path for row in plan)
     if not plan.has_kernels:
         where = f"the scope {scope!r}" if scope else "the graph"
@@ -51,6 +51,7 @@ def plan_graph(graph: tf.Graph, config: Config, scope: str | None = None) -> Pla
             f"there is nothing to quantize: {where} has no float32 convolution or dense layer on "
             f"a variable that qat supports and the rules leave in.\n{plan}"
         )
+    plan.require_options_met()
     return plan
 
 
@@ -60,9 +61,14 @@ def _variable(name: str, value: object, dtype: tf.DType) -> tf.Variable:
         return tf.compat.v1.Variable(value, False, name=f"{name}/", dtype=dtype, use_resource=True)
 
 
+def _kernels(plan: Plan) -> list[Linear]:
+    details = (layer.match.detail for layer in plan.layers)
+    return [one for one in details if isinstance(one, Linear) and one.kernel is not None]
+
+
 def _lower(plan: Plan, phase: Phase, backend: Backend, record: records.Record) -> Lowering:
-    outputs = [node.match.output for node in plan.nodes]
-    held = outputs + [n.match.detail.convolved for n in plan.nodes if KINDS[n.match.kind].weighted]
+    outputs = [layer.match.output for layer in plan.layers]
+    held = outputs + [linear.convolved for linear in _kernels(plan)]
     lowering = Lowering(plan, phase, backend, held, lambda x: tf.identity(x, "exit"))
     record.exits = {lowering.resolve(tensor).name: tensor.name for tensor in outputs}
     replaced = set(record.replaced)
@@ -76,8 +82,7 @@ def _lower(plan: Plan, phase: Phase, backend: Backend, record: records.Record) -
 def _rewrite(plan: Plan, backend: Backend, record: records.Record) -> None:
     keys = plan.range_keys
     wanted_widths = [plan.config.widths()]  # Freezing fails on a scalar string.
-    kernel = next(n.match.detail.kernel for n in plan.nodes if KINDS[n.match.kind].weighted)
-    with placed_like(variable_behind(kernel)):
+    with placed_like(next(filter(None, (variable_behind(one.kernel) for one in _kernels(plan))))):
         zeros = [0.0] * STATE_SIZE
         ranges = Ranges(
             {key: _variable(records.range_variable(key), zeros, tf.float32) for key in keys},
@@ -94,7 +99,9 @@ def _rewrite(plan: Plan, backend: Backend, record: records.Record) -> None:
         )
         committing.on_gradient(
             lowering.observations,
-            lambda seen: tf.group(ranges.commit(keys, table, seen), widths.assign(wanted_widths)),
+            lambda seen: tf.group(
+                ranges.commit(keys, table, seen, step), widths.assign(wanted_widths)
+            ),
         )
         tf.constant(record.encode(), name=records.NAME)
         return

@@ -8,7 +8,7 @@ from qat.errors import QatError
 from qat.frontends.keras.versions import version_of
 
 
-def _custom_objects(model: Any) -> dict[str, Any]:
+def custom_objects(model: Any) -> dict[str, Any]:
     """The user's classes and functions, which Keras looks up by name."""
     keras = version_of(model)
     layers = list(keras.walk(model))
@@ -22,7 +22,7 @@ def _custom_objects(model: Any) -> dict[str, Any]:
 
 
 def _rebuilt(model: Any) -> Any:
-    keras, custom = version_of(model).module, _custom_objects(model)
+    keras, custom = version_of(model).module, custom_objects(model)
     copies: dict[int, Any] = {}  # Keeps a layer shared between nested models.
 
     def copy(layer: Any) -> Any:
@@ -42,12 +42,11 @@ def _rebuilt(model: Any) -> Any:
 
 
 def copy_model(model: Any, build: Callable[[Any], Any], fingerprint: Callable[[Any], Any]) -> Any:
-    """`build` calls a copy that has no weights yet; `fingerprint` must agree on both models."""
+    """`build` gives a copy its weights; `fingerprint` must agree on both models."""
     keras = version_of(model)
     try:
         copy = _rebuilt(model)
-        if not copy.built:
-            build(copy)
+        build(copy)
         pairs = list(zip(keras.walk(model), keras.walk(copy), strict=True))
         if any(theirs is ours and keras.own_weights(ours) for theirs, ours in pairs):
             raise ValueError("its config holds the layers themselves")
@@ -56,11 +55,11 @@ def copy_model(model: Any, build: Callable[[Any], Any], fingerprint: Callable[[A
         for theirs, ours in pairs:
             keras.copy_own_state(theirs, ours)
         # Only the user's classes can have a config that leaves something out.
-        if _custom_objects(model) and fingerprint(copy) != fingerprint(model):
+        if custom_objects(model) and fingerprint(copy) != fingerprint(model):
             raise ValueError("the model that its config describes computes something else")
     except Exception as error:
         raise QatError(
             f"Keras cannot copy this model ({type(error).__name__}: {error}). Give its custom "
-            "layers a get_config, or pass in_place=True to quantize the model itself"
+            "layers a get_config, or pass in_place=True to change the model itself"
         ) from error
     return copy

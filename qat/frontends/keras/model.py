@@ -3,25 +3,19 @@
 import functools
 from typing import Any
 
-import numpy as np
-import tensorflow as tf
-
 from qat import tf_private
 from qat.config import Config
 from qat.errors import QatError
-from qat.frontends.keras import saving
-from qat.frontends.keras.calls import detached, reattached
+from qat.frontends.keras import entries, saving, tfmot
 from qat.frontends.keras.copying import copy_model
-from qat.frontends.keras.names import KerasNames
-from qat.frontends.keras.state import State, input_specs
+from qat.frontends.keras.state import CALL, State, entry_specs
 from qat.frontends.keras.versions import version_of
 from qat.frontends.program import Program
-from qat.frontends.region import Results, call_rewritten, functions_inlined
+from qat.frontends.saved_options import SavedWidths
 from qat.kernels.choice import stock_ops_only
-from qat.ranges import NO_RANGES, STATE_SIZE, Ranges, observed_rows
-from qat.rewriters.dataflow import Dataflow
-from qat.rewriters.plan import Plan
-from qat.rewriters.planner import make_plan
+from qat.ranges import STATE_SIZE
+
+_WIDTHS = "qat.widths"
 
 
 class QatModel:
@@ -41,31 +35,54 @@ class QatModel:
         if not state.steps_call_model:
             raise QatError(
                 "this model's train_step never calls the model itself, so it would train in float. "
-                "Let it call self(x, training=True), or quantize the models that it calls instead"
+                "Let it call self(x, training=True), or name what it calls in entry_points"
             )
         return logs
+
+    def qat_program(self) -> Program:
+        return entries.program(self, CALL)
 
     def export(self, *args: Any, **kwargs: Any) -> Any:
         """Keras traces before it saves, and a SavedModel must load without qat."""
         with stock_ops_only():
             return self._qat_base.export(self, *args, **kwargs)
 
+    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("save_format") == "h5" or saving.is_legacy(filepath):
+            raise QatError(
+                "the legacy .h5 format cannot hold a quantized model; save it as .keras, or call "
+                "save_weights"
+            )
+        return self._qat_base.save(self, filepath, *args, **kwargs)
+
+    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        self._qat_state.traces.clear()  # The new kernels may be pruned.
+        version_of(self).forget_traces(self)
+        try:
+            return self._qat_base.load_weights(self, filepath, *args, **kwargs)
+        except ValueError as error:
+            if not saving.is_legacy(filepath):
+                raise
+            raise QatError(
+                f"{filepath} does not fit the quantized model. If it holds float weights in the "
+                "legacy .h5 format, load them into the float model, and quantize that"
+            ) from error
+
     def get_config(self) -> dict[str, Any]:
         return saving.to_config(_float_view(self), self._qat_state)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        return _convert(*saving.from_config(config, custom_objects))
+        model, state = saving.from_config(config, custom_objects)
+        version_of(model).compute_in_float32(model)
+        state.build(model)
+        return _convert(model, state)
 
     def save_own_variables(self, store: Any) -> None:
-        saving.save_variables(self, _state_weights(self), store)
+        saving.save_variables(self, store)
 
     def load_own_variables(self, store: Any) -> None:
-        saving.load_variables(self, _state_weights(self), store)
-
-
-def _state_weights(model: Any) -> dict[str, Any]:
-    return {**model.qat_ranges, "step": model.qat_step}
+        saving.load_variables(self, store)
 
 
 def _float_view(model: Any) -> Any:
@@ -75,58 +92,12 @@ def _float_view(model: Any) -> Any:
     return view
 
 
-def _ranges(model: Any) -> Ranges:
-    variable = version_of(model).variable
-    variables = {key: variable(weight) for key, weight in model.qat_ranges.items()}
-    return Ranges(variables, variable(model.qat_step))
-
-
-def _rewritten(model: Any, args: Any, kwargs: dict[str, Any], training: bool) -> Results:
-    state = model._qat_state
-    float_call = tf_private.autographed(model._qat_base.call.__get__(model))
-
-    def planner(flow: Dataflow) -> Plan:
-        plan = make_plan(flow, state.config, KerasNames(model), state.paths)
-        if not plan.has_kernels:
-            raise QatError(f"this call of the model has no layer that qat can quantize.\n{plan}")
-        return plan
-
-    call = functools.partial(detached, model, lambda: float_call(*args, **kwargs))
-    return call_rewritten(call, (args, kwargs), planner, _ranges(model), training)
-
-
-def _eagerly(model: Any, args: Any, kwargs: dict[str, Any], training: bool) -> Results:
-    """Only a graph can be rewritten, so an eager call goes through a tf.function."""
-    state = model._qat_state
-    # Keras reads these flags while tracing.
-    key = training, tuple(layer.trainable for layer in version_of(model).walk(model))
-    if key not in state.functions:
-        body = tf_private.not_autographed(lambda a, k: _rewritten(model, a, k, training))
-        state.functions[key] = tf.function(body)
-    try:
-        with functions_inlined(False):  # Even if the user runs functions eagerly.
-            return state.functions[key](args, kwargs)
-    except tf.errors.InvalidArgumentError:
-        ranges = _ranges(model)
-        if training or tf.reduce_any(observed_rows(ranges.read(state.range_keys))):
-            raise
-        raise QatError(f"the model has no ranges yet: {NO_RANGES}") from None
-
-
-def _as_tensor(leaf: Any) -> Any:
-    return tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
-
-
 @functools.cache
 def _quantized_class(base: Any) -> type:
     @tf_private.not_autographed
     @functools.wraps(base.call)  # Keras reads the signature to know what to pass.
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        training = version_of(self).training_of(self, base.call.__get__(self), args, kwargs)
-        self._qat_state.calls += 1
-        args = tf.nest.map_structure(_as_tensor, args)  # Keras 3 may pass arrays on.
-        run = _eagerly if tf.executing_eagerly() else _rewritten
-        return reattached(self, run(self, args, kwargs, training), training)
+        return entries.call_quantized(self, CALL, base.call.__get__(self), args, kwargs)
 
     members = {"call": call, "_qat_base": base, "__module__": __name__}
     return type(base)(QatModel.__name__, (QatModel, base), members)
@@ -143,45 +114,59 @@ def _convert(model: Any, state: State) -> Any:
         for key in state.range_keys
     }
     step = keras.add_state(model, _weight_name("step"), [], "int64")
+    tf_private.track(model, _WIDTHS, SavedWidths(state.config))
     vars(model).update(qat_ranges=weights, qat_step=step, _qat_state=state)
     object.__setattr__(model, "__class__", _quantized_class(model.__class__))
+    entries.install(model)
     keras.forget_traces(model)
     keras.module.utils.get_custom_objects()[QatModel.__name__] = QatModel  # For copy.deepcopy.
     return model
 
 
-def quantize(model: Any, config: Config, in_place: bool, example: Any) -> Any:
+def quantize(model: Any, config: Config, in_place: bool, example: Any, entry_points: Any) -> Any:
     keras = version_of(model)
     if not isinstance(model, keras.module.Model):
         raise QatError(f"expected a Keras model, not the layer {model.name}")
-    if any(isinstance(layer, QatModel) for layer in keras.walk(model)):
+    if any(isinstance(layer, QatModel) or entries.is_wrapped(layer) for layer in keras.walk(model)):
         raise QatError(
-            "this model, or a model inside it, is already quantized; quantize the float model once"
+            "this model, or a model inside it, is already quantized; quantize the float model "
+            "once, or get it back with qat.strip"
         )
-    state = State(config, input_specs(model, example))
-
-    def build(unbuilt: Any) -> None:
-        def zeros(spec: tf.TensorSpec) -> tf.Tensor:
-            return tf.zeros(
-                [size or (64 if i else 1) for i, size in enumerate(spec.shape)], spec.dtype
-            )
-
-        unbuilt(tf.nest.map_structure(zeros, state.input_specs))
-
-    if not model.built:
+    imported = tfmot.unwrapped(model, in_place)
+    state = State(imported.with_marks(config), entry_specs(imported.model, example, entry_points))
+    if not (model.built or (entry_points and any(map(keras.own_weights, keras.walk(model))))):
         raise QatError("the model has no weights yet; call it on a batch, or load its weights")
-    if not in_place:
-        model = copy_model(model, build, state.fingerprint)
-    state.discover(model)
-    return _convert(model, state)
+    if in_place or imported.model is not model:
+        model = imported.model
+    else:
+        model = copy_model(model, state.build, state.fingerprint)
+    restore_policies = keras.compute_in_float32(model)
+    try:
+        state.discover(model, config)
+    except Exception:
+        restore_policies()
+        raise
+    _convert(model, state)
+    if imported.ranges:
+        imported.write_ranges(model.qat_program())
+    return model
 
 
-def program(model: Any) -> Program:
+def strip(model: Any, in_place: bool) -> Any:
     if not isinstance(model, QatModel):
-        raise QatError("this model is not quantized; use the one that qat.quantize_model returns")
-    state = model._qat_state
-    trace = functools.partial(state.trace, _float_view(model))
-    return Program(state.input_specs, trace, _ranges(model))
+        raise QatError("this model is not quantized, so there is nothing to strip")
+    state, keras = model._qat_state, version_of(model)
+    if not in_place:
+        return copy_model(_float_view(model), state.build, state.fingerprint)
+    entries.uninstall(model)
+    for key, weight in saving.state_weights(model).items():
+        keras.remove_state(model, _weight_name(key), weight)
+    tf_private.untrack(model, _WIDTHS)
+    for name in ("qat_ranges", "qat_step", "_qat_state"):
+        del vars(model)[name]
+    object.__setattr__(model, "__class__", model._qat_base)
+    keras.forget_traces(model)
+    return model
 
 
 def load(path: str, custom_objects: dict[str, Any] | None, compile: bool) -> Any:

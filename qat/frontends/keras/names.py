@@ -49,6 +49,11 @@ class KerasNames:
                 name = numbered(_snake_case(type(child).__name__), "_", classes)
                 self._visit(child, f"{key}{name}/", f"{path}{child.name}/", seen)
 
+    def layers_with_kernels(self) -> list[tuple[Any, str]]:
+        """With their paths."""
+        own = self._keras.own_weights
+        return [pair for pair in self._layers if any(len(w.shape) > 1 for w in own(pair[0]))]
+
     def weight_key(self, kernel: tf.Tensor) -> str:
         for op in reachable([kernel.op], producers):
             if op.type == "Placeholder":

@@ -12,6 +12,9 @@ from qat.errors import QatError
 from qat.formats import FORMAT_VERSION, require_readable
 from qat.frontends.keras.state import State
 from qat.frontends.keras.versions import VERSIONS, Keras, version_of
+from qat.frontends.saved_options import require_same_widths
+
+_WIDTHS = "qat:widths"
 
 
 def _encode_specs(nest: Any) -> dict[str, Any]:
@@ -40,7 +43,7 @@ def to_config(float_model: Any, state: State) -> dict[str, Any]:
         "keras": keras.package,
         "model": serialized,
         "options": state.config.to_dict(),
-        "inputs": _encode_specs(state.input_specs),
+        "inputs": {entry: _encode_specs(specs) for entry, specs in state.entries.items()},
         "paths": state.paths,
         "ranges": state.range_keys,
     }
@@ -51,39 +54,48 @@ def from_config(config: dict[str, Any], custom_objects: Any) -> tuple[Any, State
     require_readable(config["qat_format_version"])
     saving = VERSIONS[config["keras"]].module.saving
     model = saving.deserialize_keras_object(config["model"], custom_objects=custom_objects)
-    specs = _decode_specs(config["inputs"])
+    specs = {entry: _decode_specs(encoded) for entry, encoded in config["inputs"].items()}
     return model, State(
         Config.from_dict(config["options"]), specs, config["paths"], config["ranges"]
     )
 
 
-def _by_entry(model: Any, state_weights: dict[str, Any]) -> dict[str, Any]:
+def state_weights(model: Any) -> dict[str, Any]:
+    return {**model.qat_ranges, "step": model.qat_step}
+
+
+def _by_entry(model: Any) -> dict[str, Any]:
     """The model's own weights, numbered as Keras does, and ours by key."""
-    ours = {id(weight) for weight in state_weights.values()}
-    theirs = [weight for weight in version_of(model).own_weights(model) if id(weight) not in ours]
-    entries = {f"qat:{key.replace('/', ':')}": weight for key, weight in state_weights.items()}
-    return {str(index): weight for index, weight in enumerate(theirs)} | entries
+    theirs = {str(i): weight for i, weight in enumerate(version_of(model).own_weights(model))}
+    return theirs | {f"qat:{key.replace('/', ':')}": w for key, w in state_weights(model).items()}
 
 
-def save_variables(model: Any, state_weights: dict[str, Any], store: Any) -> None:
-    for entry, weight in _by_entry(model, state_weights).items():
+def save_variables(model: Any, store: Any) -> None:
+    for entry, weight in _by_entry(model).items():
         store[entry] = weight.numpy()
+    store[_WIDTHS] = np.frombuffer(model._qat_state.config.widths().encode(), np.uint8)
 
 
-def load_variables(model: Any, state_weights: dict[str, Any], store: Any) -> None:
-    weights, present = _by_entry(model, state_weights), set(store.keys())
+def load_variables(model: Any, store: Any) -> None:
+    weights, present = _by_entry(model), set(store.keys()) - {_WIDTHS}
     is_float = not any(entry.startswith("qat:") for entry in present)
+    if not is_float:
+        require_same_widths(np.asarray(store[_WIDTHS]).tobytes().decode(), model._qat_state.config)
     differing = {e for e in present ^ weights.keys() if not (is_float and e.startswith("qat:"))}
     if differing:
         raise QatError(
             f"the file does not fit this model: only one of them has {sorted(differing)[:3]}. "
-            "Quantize the model with the rules that it was trained with"
+            "Quantize the model with the entry points and inputs that it was trained with"
         )
     for entry, weight in weights.items():
         # Ranges belong to the weights that they were observed with, so float weights reset them.
         weight.assign(
             np.asarray(store[entry]) if entry in present else np.zeros_like(weight.numpy())
         )
+
+
+def is_legacy(path: Any) -> bool:
+    return str(path).endswith((".h5", ".hdf5")) and not str(path).endswith(".weights.h5")
 
 
 def version_that_saved(path: str) -> Keras:

@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -25,8 +25,25 @@ class Keras:
     def walk(self, layer: Any) -> Iterator[Any]:
         return iter(layer._flatten_layers())
 
-    def own_weights(self, layer: Any) -> list[Any]:
+    def _weights(self, layer: Any) -> list[Any]:
         raise NotImplementedError
+
+    def own_weights(self, layer: Any) -> list[Any]:
+        """Without those of its layers, and without ours."""
+        ours = [*vars(layer).get("qat_ranges", {}).values(), vars(layer).get("qat_step")]
+        ids = set(map(id, ours))
+        return [weight for weight in self._weights(layer) if id(weight) not in ids]
+
+    def set_policy(self, layer: Any, policy: Any) -> None:
+        raise NotImplementedError
+
+    def compute_in_float32(self, model: Any) -> Callable[[], object]:
+        """Ends mixed precision, whose rounding the device does not have. Returns what undoes it."""
+        policies = [(layer, layer.dtype_policy) for layer in self.walk(model)]
+        mixed = [(layer, policy) for layer, policy in policies if policy.name.startswith("mixed_")]
+        for layer, _ in mixed:
+            self.set_policy(layer, "float32")
+        return lambda: [self.set_policy(*pair) for pair in mixed]
 
     def variable(self, weight: Any) -> tf.Variable:
         """The TensorFlow variable behind a Keras weight."""
@@ -35,6 +52,11 @@ class Keras:
     def add_state(self, model: Any, name: str, shape: list[int], dtype: str) -> Any:
         """Adds a zeroed, non-trainable weight to a built model. Checkpoints know it by `name`."""
         raise NotImplementedError
+
+    def remove_state(self, model: Any, name: str, weight: Any) -> None:
+        weights = vars(model).get("_non_trainable_weights") or model._non_trainable_variables
+        del weights[[id(one) for one in weights].index(id(weight))]
+        tf_private.untrack(model, name)
 
     def copy_own_state(self, source: Any, target: Any) -> None:
         """Everything of one layer that its config leaves out."""
@@ -61,7 +83,8 @@ class Keras:
     def forget_traces(self, model: Any) -> None:
         model.train_function = model.test_function = model.predict_function = None
 
-    def training_of(self, model: Any, call: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    def training_of(self, model: Any, call: Any, args: Any, kwargs: dict[str, Any]) -> bool | None:
+        """None if the caller did not say."""
         given = inspect.signature(call).bind_partial(*args, **kwargs).arguments
         training = given.get("training", kwargs.get("training"))
         if training is None:
@@ -70,14 +93,17 @@ class Keras:
             training = tf.get_static_value(training)
             if training is None:
                 raise QatError("a quantized model needs training=True or False, not a tensor")
-        return bool(training)
+        return None if training is None else bool(training)
 
 
 class Keras3(Keras):
     package = "keras"
 
-    def own_weights(self, layer: Any) -> list[Any]:
+    def _weights(self, layer: Any) -> list[Any]:
         return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+    def set_policy(self, layer: Any, policy: Any) -> None:
+        layer.dtype_policy = policy
 
     def variable(self, weight: Any) -> tf.Variable:
         return weight._value
@@ -119,7 +145,10 @@ class Keras3(Keras):
 class TfKeras(Keras):
     package = "tf_keras"
 
-    def own_weights(self, layer: Any) -> list[Any]:
+    def set_policy(self, layer: Any, policy: Any) -> None:
+        layer._set_dtype_policy(policy)
+
+    def _weights(self, layer: Any) -> list[Any]:
         weights = (*layer._trainable_weights, *layer._non_trainable_weights)
         return [weight for weight in weights if hasattr(weight, "assign")]  # Not lookup tables.
 

@@ -153,7 +153,9 @@ std::unique_ptr<Convolution> MakeConvolution(const Layer& layer, Record record,
                                              const Workers& workers) {
   const Weights weights = {layer.input.quantized() ? record.weight_codes : nullptr, layer.kernel,
                            layer.weight_bits};
-  const auto make = layer.geometry.depthwise() ? MakeDepthwise : MakeGeneral;
+  const auto make = layer.geometry.transposed    ? MakeTransposed
+                    : layer.geometry.depthwise() ? MakeDepthwise
+                                                 : MakeGeneral;
   return make(layer.geometry, layer.input, weights, workers);
 }
 

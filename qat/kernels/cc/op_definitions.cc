@@ -32,9 +32,9 @@ using tensorflow::shape_inference::UnknownShape;
 #define QAT_WINDOW_ATTRS \
   Attr("strides: list(int)").Attr("same_padding: bool").Attr("paddings: list(int)")
 
-// A kernel of rank 2 makes a dense layer.
+// A kernel of rank 2 makes a dense layer. `output_size` is empty unless `transposed`.
 #define QAT_CONVOLUTION_ATTRS \
-  QAT_WINDOW_ATTRS.Attr("depthwise: bool").Attr("dilations: list(int)").Attr("weight_bits: int")
+  QAT_WINDOW_ATTRS.Attr("transposed: bool").Attr("depthwise: bool").Attr("dilations: list(int)").Attr("weight_bits: int")
 
 REGISTER_OP("QatQuantize").Input("values: float").QAT_ACTIVATION_OUTPUT.SetShapeFn(UnknownShape);
 
@@ -66,6 +66,7 @@ REGISTER_OP("QatLayer")
     .Input("moving_mean: float")
     .Input("moving_variance: float")
     .Input("batch_statistics: bool")
+    .Input("output_size: int32")
     .QAT_CONVOLUTION_ATTRS.Attr("per_channel: bool")
     .Attr("epsilon: float")
     .Attr("unbiased_variance: bool")
@@ -88,6 +89,7 @@ REGISTER_OP("QatLayerGradient")
     .Input("steps_and_gains: float")
     .Input("batch_statistics: bool")
     .Input("convolved_gradient: float")
+    .Input("output_size: int32")
     .QAT_CONVOLUTION_ATTRS.QAT_GRADIENT_TYPE.Output("input_gradient: G")
     .Output("kernel_gradient: float")
     .Output("bias_gradient: float")

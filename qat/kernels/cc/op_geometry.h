@@ -92,13 +92,14 @@ class ConvolutionAttrs : WindowAttrs {
   explicit ConvolutionAttrs(const tf::NodeDef& node)
       : WindowAttrs(node),
         depthwise_(Attr<bool>(node, "depthwise")),
+        transposed_(Attr<bool>(node, "transposed")),
         weight_bits_(Attr<int64_t>(node, "weight_bits")),
         dilations_(ListAttr(node, "dilations", 2, 1)) {
     Require(weight_bits_ >= 2 && weight_bits_ <= 8, "weight_bits must be from 2 to 8");
   }
 
   // The layer in inputs 0 to 4 of either op, and its output's shape.
-  std::pair<Layer, tf::TensorShape> Read(const Call& call, bool batch_statistics) const {
+  std::pair<Layer, tf::TensorShape> Read(const Call& call, bool batch_statistics, const tf::Tensor& output_size) const {
     const auto [input, shape] = call.ActivationAt(0);
     const tf::Tensor& kernel = call[4];
     const bool dense = kernel.dims() == 2;
@@ -129,14 +130,29 @@ class ConvolutionAttrs : WindowAttrs {
       g.x.kernel = kernel.dim_size(1);
       if (g.y.kernel > 1) g.y.dilation = dilations_[0];
       if (g.x.kernel > 1) g.x.dilation = dilations_[1];
-      output = Slide(shape, g);
+      output = transposed_ ? Spread(shape, output_size, g) : Slide(shape, g);
     }
+    mismatch(!transposed_ || (!dense && !depthwise_ && g.groups == 1));
     return {{g, input, Data<float>(kernel), static_cast<int>(weight_bits_), batch_statistics},
             output};
   }
 
  private:
-  bool depthwise_;
+  // Slide for a transposed convolution, whose window moves over its output.
+  tf::TensorShape Spread(const tf::TensorShape& input, const tf::Tensor& size, Geometry& g) const {
+    RequireShape(size, {2}, "output_size");
+    const int32_t* sizes = Data<int32_t>(size);
+    const auto output = CheckedShape({input.dim_size(0), sizes[0], sizes[1], g.out_channels});
+    Slide(output, g);
+    Require(g.y.out == input.dim_size(1) && g.x.out == input.dim_size(2), "an output of shape ",
+            output.DebugString(), " does not fit an input of shape ", input.DebugString());
+    std::swap(g.y.in, g.y.out);
+    std::swap(g.x.in, g.x.out);
+    g.transposed = 1;
+    return output;
+  }
+
+  bool depthwise_, transposed_;
   int64_t weight_bits_;
   std::vector<int64_t> dilations_;
 };

@@ -68,7 +68,7 @@ struct LayerOp {
 
   void Run(const Call& call) const {
     const bool normalised = call[6].NumElements() > 0;
-    const auto read = convolution.Read(call, call.Flag(10));
+    const auto read = convolution.Read(call, call.Flag(10), call[11]);
     const Layer& layer = read.first;
     Require(normalised || !layer.batch_statistics, "batch_statistics needs batch norm");
     const int64_t channels = layer.geometry.out_channels;
@@ -105,7 +105,7 @@ struct LayerGradientOp {
   explicit LayerGradientOp(const tf::NodeDef& node) : convolution(node) {}
 
   void Run(const Call& call) const {
-    const auto [layer, shape] = convolution.Read(call, call.Flag(8));
+    const auto [layer, shape] = convolution.Read(call, call.Flag(8), call[10]);
     const int64_t channels = layer.geometry.out_channels;
     RequireShape(call[2], shape, "the gradient");
     RequireShape(call[5], shape, "saved");

@@ -98,7 +98,10 @@ void Reorder(const Desc& from_desc, const void* from, const Desc& to_desc, void*
 Desc KernelDesc(const Geometry& g, Type type, bool plain) {
   Dims dims = {g.out_channels / g.groups, g.in_channels / g.groups, g.y.kernel, g.x.kernel};
   if (g.groups > 1) dims.insert(dims.begin(), g.groups);
-  return {dims, type, !plain ? Layout::any : g.groups > 1 ? Layout::hwigo : Layout::hwio};
+  if (!plain) return {dims, type, Layout::any};
+  if (!g.outputs_first) return {dims, type, g.groups > 1 ? Layout::hwigo : Layout::hwio};
+  const int64_t tap = g.out_channels * g.in_channels;
+  return {dims, type, Dims{g.in_channels, 1, g.x.kernel * tap, tap}};
 }
 
 // Empty if oneDNN has no kernel for this.

@@ -1,31 +1,122 @@
 """Activation functions."""
 
-from dataclasses import replace
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+import numpy as np
 import tensorflow as tf
 
-from qat.kernels.interface import RELU, RELU6
-from qat.rewriters.dataflow import Dataflow
+from qat.kernels.interface import UNBOUNDED, Bounds
+from qat.rewriters.dataflow import Dataflow, constant
 from qat.rewriters.match import Match, single
-from qat.rewriters.patterns.operands import past_identities
+from qat.rewriters.patterns.expressions import PROBE, Expressions, same
+from qat.rewriters.patterns.operands import other_operand, past_identities
 
-_CLAMPS = {"Relu": RELU, "Relu6": RELU6}
+CLAMPS = ("Relu", "Relu6", "Minimum", "Maximum", "ClipByValue")
+_FUNCTIONS: dict[tuple[str, float], Callable[[tf.Tensor], tf.Tensor]] = {
+    ("sigmoid", 0): tf.sigmoid,
+    ("tanh", 0): tf.tanh,
+    ("swish", 0): lambda x: x * tf.sigmoid(x),
+    ("hard_swish", 0): lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
+    ("gelu", 0): tf.nn.gelu,
+    ("gelu", 1): lambda x: 0.5 * x * (1 + tf.tanh(x * (0.7978845608 + 0.0356774081 * x * x))),
+    ("elu", 0): tf.nn.elu,
+}
 
 
-def with_relu(match: Match, flow: Dataflow) -> Match:
-    """Fuses a ReLU that follows, as LiteRT does."""
-    ahead = past_identities(match, flow)
-    op = flow.sole_consumer(ahead.output, *_CLAMPS)
-    return ahead.extended(op, kind="relu", bounds=_CLAMPS[op.type]) if op else match
+@dataclass(frozen=True)
+class Curve:
+    """An activation function of one value."""
+
+    kind: str
+    setting: float = 0  # A leaky ReLU's slope, or 1 for the GELU that is approximated by tanh.
+
+    def __call__(self, x: tf.Tensor, active: tf.Tensor) -> tf.Tensor:
+        if self.kind == "leaky_relu":
+            return tf.nn.leaky_relu(x, self.setting)
+        if self.kind != "swish":
+            return _FUNCTIONS[self.kind, self.setting](x)
+        gate = tf.sigmoid(x)  # The device rounds it, as it does any sigmoid.
+        rounded = tf.minimum(tf.math.rint(gate * 256), 255) / 256
+        return x * (gate + tf.stop_gradient(tf.where(active, rounded - gate, 0.0)))
 
 
-def relu(op: tf.Operation, flow: Dataflow) -> Match:
-    return replace(single("relu", op), bounds=_CLAMPS[op.type])
+@functools.cache
+def _on_probe() -> dict[Curve, np.ndarray]:
+    """Through a graph, since a TF1 script cannot run TensorFlow eagerly."""
+    values = {}
+    for (kind, setting), function in _FUNCTIONS.items():
+        with tf.Graph().as_default() as graph:
+            x = tf.compat.v1.placeholder(tf.float32, [])
+            last = function(x).op
+        flow = Dataflow(graph.get_operations(), [x])
+        values[Curve(kind, setting)] = Expressions(x, flow).values[last]
+    return values
+
+
+def _leaky(slope: float) -> np.ndarray:
+    return np.where(PROBE > 0, PROBE, PROBE * slope)
+
+
+def _identify(expressions: Expressions, ops: tuple, value: np.ndarray) -> Match | None:
+    x, slope = expressions.x, value[1, 0] / PROBE[1, 0]
+    for known, expected in _on_probe().items():
+        if same(value, expected):
+            return Match(known.kind, (x,), ops, known)
+    if not same(value, _leaky(slope)):
+        return None
+    for weight, number in expressions.weights.values():
+        if np.isclose(slope, number):
+            return Match("prelu", (x, weight), ops)
+    constants_only = not any(t.name in expressions.weights for op in ops for t in op.inputs)
+    if constants_only and 0 < slope < 0.99:
+        return Match("leaky_relu", (x,), ops, Curve("leaky_relu", float(np.float32(slope))))
+    return None
+
+
+def curve(op: tf.Operation, expressions: Expressions) -> Match | None:
+    """The longest wins: swish over the sigmoid in it, and with the identities that end it."""
+    found = (_identify(expressions, *one) for one in reversed([*expressions.containing(op)]))
+    return next(filter(None, found), None)
+
+
+def _bounds(op: tf.Operation, x: tf.Tensor) -> Bounds | None:
+    if op.type in ("Relu", "Relu6"):
+        return Bounds(0.0, 6.0) if op.type == "Relu6" else Bounds(0.0)
+    limits = op.inputs[1:] if op.type == "ClipByValue" else [other_operand(op, x)]
+    values = [constant(limit) for limit in limits]
+    if any(value is None or value.size != 1 or value.ndim > 1 for value in values):
+        return None
+    numbers = [float(value.item()) for value in values]
+    bounds = Bounds(high=numbers[0]) if op.type == "Minimum" else Bounds(*numbers)
+    return bounds if bounds.low <= 0 < bounds.high else None  # A grid always holds 0.
+
+
+def _clamped(match: Match, op: tf.Operation, x: tf.Tensor) -> Match | None:
+    if not (new := _bounds(op, x)):
+        return None
+    bounds = Bounds(max(new.low, match.bounds.low), min(new.high, match.bounds.high))
+    return replace(match, bounds=bounds)
+
+
+def with_clamps(match: Match, flow: Dataflow) -> Match:
+    """Fuses a ReLU that follows, as LiteRT does, and any other clamp to constants."""
+    while True:
+        ahead = past_identities(match, flow)
+        op = flow.sole_consumer(ahead.output, *CLAMPS)
+        in_network = op and (op.type.startswith("Relu") or flow.in_network(op))
+        clamped = in_network and _clamped(ahead, op, ahead.output)
+        if not clamped:
+            return match
+        match = clamped.extended(op, kind="" if match.kind == "relu" else "relu")
+
+
+def relu(op: tf.Operation, flow: Dataflow) -> Match | None:
+    x = next(filter(flow.is_activation, op.inputs))
+    match = _clamped(Match("relu", (x,), (op,), bounds=UNBOUNDED), op, x)
+    return match and with_clamps(match, flow)
 
 
 def softmax(op: tf.Operation, flow: Dataflow) -> Match:
-    return single("softmax", op)
-
-
-def sigmoid(op: tf.Operation, flow: Dataflow) -> Match:
-    return single("sigmoid", op)
+    return single("softmax" if op.type == "Softmax" else "log_softmax", op)

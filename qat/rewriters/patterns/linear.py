@@ -1,92 +1,69 @@
-"""Convolutions and dense layers, with the bias, batch norm and ReLU that follow them."""
+"""Convolutions, and embeddings."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from qat.kernels.interface import BatchNorm, Convolution, Layer
+from qat.kernels.interface import Convolution
 from qat.rewriters.dataflow import SHAPE_OPS, Dataflow, constant, producers, reachable
-from qat.rewriters.match import Match, Refused, require
-from qat.rewriters.patterns import batch_norm
-from qat.rewriters.patterns.activations import with_relu
-from qat.rewriters.patterns.operands import (
-    ADD,
-    other_operand,
-    past_identities,
-    require_channels_last,
-)
+from qat.rewriters.match import Match, require
+from qat.rewriters.patterns.epilogue import Linear, with_epilogue
+from qat.rewriters.patterns.operands import channels_last, spatial
+from qat.rewriters.views import Reshaping, Transposition, sizes_of
+
+CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
 
 
-@dataclass(frozen=True, eq=False)
-class Linear:
-    convolution: Convolution
-    kernel: tf.Tensor  # None for a batch norm on its own, which gets a 1x1 kernel of ones.
-    convolved: tf.Tensor  # The value before the bias.
-    bias: tf.Tensor | None = None
-    normalization: batch_norm.Normalization | None = None
-
-    def tensors(self) -> dict[str, tf.Tensor]:
-        """The parameters that it has, by name."""
-        found = {"kernel": self.kernel, "bias": self.bias}
-        if norm := self.normalization:
-            vectors = (norm.gamma, norm.beta, norm.mean.moving, norm.variance.moving)
-            found.update(zip(BatchNorm._fields, vectors, strict=True))
-        return {name: tensor for name, tensor in found.items() if tensor is not None}
-
-    def layer(self, values: dict[str, tf.Tensor]) -> Layer:
-        """The fused op's arguments, given `tensors()` or their values."""
-        bias = values.get("bias")
-        if bias is not None and bias.shape.rank != 1:
-            bias = tf.reshape(bias, [-1])
-        kernel = (
-            values["kernel"] if "kernel" in values else tf.ones([1, 1, self.convolved.shape[-1], 1])
-        )
-        layer = Layer(self.convolution, kernel, bias)
-        if not (norm := self.normalization):
-            return layer
-        mean, variance = values["moving_mean"], values["moving_variance"]
-        gamma = values["gamma"] if "gamma" in values else tf.ones(mean.shape)
-        beta = values["beta"] if "beta" in values else tf.zeros(mean.shape)
-        return replace(
-            layer,
-            batch_norm=BatchNorm(gamma, beta, mean, variance),
-            epsilon=float(np.float32(norm.epsilon)),
-            unbiased_variance=norm.unbiased_variance,
-        )
+def weighted(match: Match, flow: Dataflow) -> Match:
+    """Completes a match whose last op gives the convolved value."""
+    linear = replace(match.detail, convolved=match.output, to_convolved=match.after)
+    return with_epilogue(replace(match, detail=linear), flow)
 
 
-def _with_bias(match: Match, flow: Dataflow) -> Match:
-    ahead = past_identities(match, flow)
-    op = flow.sole_consumer(ahead.output, "BiasAdd", *ADD)
-    if op is None or (op.type == "BiasAdd" and op.get_attr("data_format") != b"NHWC"):
-        return match
-    bias, shape = other_operand(op, ahead.output), ahead.output.shape
-    per_channel = bias.shape.rank and bias.shape.num_elements() == bias.shape[-1] == shape[-1]
-    if not (flow.is_parameter(bias) and per_channel and bias.shape.rank <= shape.rank):
-        return match
-    return ahead.extended(op, detail=replace(match.detail, bias=bias))
-
-
-def _with_batch_norm(match: Match, flow: Dataflow) -> Match:
-    ahead = past_identities(match, flow)
-    found = batch_norm.find(ahead.output, flow)
-    if found is None:
-        return match
-    detail = replace(match.detail, normalization=found)
-    return ahead.extended(*found.ops, kind="batch_norm", detail=detail)
-
-
-def _chain(
-    kind: str, ops: tuple[tf.Operation, ...], kernel: tf.Tensor, how: Convolution, flow: Dataflow
-) -> Match:
+def _bare(op: tf.Operation, flow: Dataflow) -> Match:
+    transposed, depthwise = op.type == "Conv2DBackpropInput", op.type == "DepthwiseConv2dNative"
+    x, kernel = op.inputs[2 if transposed else 0], op.inputs[1]
     require(flow.is_parameter(kernel), "its kernel is not a weight")
     require(kernel.shape.is_fully_defined(), "its kernel's shape is not known")
-    match = Match(kind, (ops[0].inputs[0],), ops, Linear(how, kernel, ops[-1].outputs[0]))
-    return with_relu(_with_batch_norm(_with_bias(match, flow), flow), flow)
+    explicit = np.reshape(op.get_attr("explicit_paddings") or [0] * 8, [4, 2]).tolist()
+    top, left = spatial(op, explicit)
+    geometry = Convolution(
+        depthwise,
+        strides=spatial(op, op.get_attr("strides")),
+        dilations=spatial(op, op.get_attr("dilations")),
+        same_padding=op.get_attr("padding") == b"SAME",
+        paddings=(*top, *left),
+    )
+    channels = kernel.shape[2 if transposed else 3] * (kernel.shape[2] if depthwise else 1)
+    kind = "transposed_conv" if transposed else "depthwise_conv" if depthwise else "conv"
+    return channels_last(Match(kind, (x,), (op,), Linear(geometry, kernel, channels)), op)
 
 
-def _base_paddings(split: tf.Operation, merge: tf.Operation) -> np.ndarray:
+def convolution(op: tf.Operation, flow: Dataflow) -> Match:
+    return weighted(_bare(op, flow), flow)
+
+
+def transposed_convolution(op: tf.Operation, flow: Dataflow) -> Match:
+    match = _bare(op, flow)
+    geometry, kernel = match.detail.convolution, match.detail.kernel
+    plain = geometry.dilations == (1, 1) and not any(geometry.paddings)
+    require(plain, "LiteRT's transposed convolution has no dilation or explicit padding")
+    require(
+        spatial(op, sizes_of(match.inputs[0]), channels=True) == kernel.shape[3], "it has groups"
+    )
+    require(op.inputs[0].shape == [4], "its output's shape is not given in full")
+    linear = replace(
+        match.detail,
+        convolution=replace(geometry, transposed=True),
+        kernel_view=(Transposition((0, 1, 3, 2)),),
+        output_shape=op.inputs[0],
+    )
+    return weighted(replace(match, detail=linear), flow)
+
+
+def _base_paddings(split: tf.Operation, merge: tf.Operation, axes: int) -> np.ndarray:
     """The padding of a dilated convolution, without what only fills up the last block."""
     paddings, crops = constant(split.inputs[2]), constant(merge.inputs[2])
     if paddings is not None and crops is not None:
@@ -95,92 +72,55 @@ def _base_paddings(split: tf.Operation, merge: tf.Operation) -> np.ndarray:
     behind = reachable(
         [split.inputs[2].op], lambda op: () if op.type in SHAPE_OPS else producers(op)
     )
-    found = [op for op in behind if op.type == "Const" and op.outputs[0].shape == [2, 2]]
+    found = [op for op in behind if op.type == "Const" and op.outputs[0].shape == [axes, 2]]
     require(len(found) == 1, "its padding is computed in an unknown way")
     return np.asarray(constant(found[0].outputs[0]))
 
 
-def _geometry(op: tf.Operation) -> tuple[str, Convolution]:
-    require_channels_last(op)
-    depthwise, explicit = op.type != "Conv2D", op.get_attr("explicit_paddings")
-    return "depthwise_conv" if depthwise else "conv", Convolution(
-        depthwise,
-        strides=tuple(op.get_attr("strides")[1:3]),
-        dilations=tuple(op.get_attr("dilations")[1:3]),
-        same_padding=op.get_attr("padding") == b"SAME",
-        paddings=tuple(explicit[2:6]) or (0, 0, 0, 0),
-    )
-
-
-def convolution(op: tf.Operation, flow: Dataflow) -> Match:
-    kind, geometry = _geometry(op)
-    return _chain(kind, (op,), op.inputs[1], geometry, flow)
-
-
 def dilated_convolution(split: tf.Operation, flow: Dataflow) -> Match | None:
     """SpaceToBatchND > convolution > BatchToSpaceND, which is how TensorFlow dilates."""
-    op = flow.sole_consumer(split.outputs[0], "Conv2D", "DepthwiseConv2dNative")
-    merge = op and flow.sole_consumer(op.outputs[0], "BatchToSpaceND")
-    rates = constant(split.inputs[1])
-    if not merge or rates is None or len(rates) != 2:
+    x, rates = split.inputs[0], constant(split.inputs[1])
+    in_one_dimension = x.shape.rank == 3
+    inner = [("ExpandDims",), CONVOLUTIONS, ("Squeeze",)] if in_one_dimension else [CONVOLUTIONS]
+    ops = [split]
+    for types in (*inner, ("BatchToSpaceND",)):
+        ops.append(ops[-1] and flow.sole_consumer(ops[-1].outputs[0], *types))
+    if not ops[-1] or rates is None or not np.array_equal(rates, constant(ops[-1].inputs[1])):
         return None
-    kind, plain = _geometry(op)
-    if plain != Convolution(plain.depthwise) or not np.array_equal(
-        rates, constant(merge.inputs[1])
-    ):
+    match = _bare(ops[1 + in_one_dimension], flow)
+    plain, kernel = match.detail.convolution, match.detail.kernel
+    if plain != Convolution(plain.depthwise) or len(rates) < x.shape.rank - 2:
         return None
-    kernel, paddings = op.inputs[1], _base_paddings(split, merge)
-    require(kernel.shape.is_fully_defined() and paddings.min() >= 0, "it crops its output")
+    paddings = _base_paddings(split, ops[-1], len(rates))
+    require(paddings.min() >= 0, "it crops its output")
+    rates, paddings = rates[2 - x.shape.rank :], paddings[2 - x.shape.rank :]  # Not the channels'.
+    match = replace(match, inputs=(x,), ops=tuple(ops))
+    if in_one_dimension:
+        if match.after or kernel.shape[0] != 1:
+            return None
+        rates, paddings = np.array([1, *rates]), np.vstack([[0, 0], paddings])
+        image, result = ((t.shape[0], 1, *t.shape[1:]) for t in (x, match.output))
+        after = (Reshaping(sizes_of(match.output)),)
+        match = replace(match, before=((Reshaping(image),),), after=after, sizes=result)
+    elif match.after:
+        match = replace(match, sizes=match.before[0][0].sizes(sizes_of(match.output)))
     reach = (np.array(kernel.shape[:2]) - 1) * rates
     geometry = replace(plain, dilations=tuple(rates.tolist()))
     if np.array_equal(paddings, np.stack([reach // 2, reach - reach // 2], 1)):
         geometry = replace(geometry, same_padding=True)
     else:
         geometry = replace(geometry, paddings=tuple(paddings.reshape(-1).tolist()))
-    return _chain(kind, (split, op, merge), kernel, geometry, flow)
+    return weighted(replace(match, detail=replace(match.detail, convolution=geometry)), flow)
 
 
-def lone_batch_norm(op: tf.Operation, flow: Dataflow) -> Match | None:
-    """Its first op could be of almost any type. The detail is None where it stays in place."""
-    for x in filter(flow.is_activation, op.inputs):
-        for found in batch_norm.all_on(x, flow):
-            if op in found.ops and x.dtype == tf.float32:
-                detail = None
-                if isinstance(found, batch_norm.Normalization):
-                    if x.shape.rank != 4 and x.shape.as_list().count(None) > 1:
-                        return None
-                    detail = Linear(Convolution(depthwise=True), None, x, normalization=found)
-                return with_relu(Match("batch_norm", (x,), found.ops, detail), flow)
-    return None
+class Embedding(NamedTuple):
+    kernel: tf.Tensor  # The table, or its variable's handle.
+    indices: tf.Tensor
 
 
-def _require_plain_product(op: tf.Operation) -> None:
-    flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
-    if any(map(op.get_attr, flags)) or op.inputs[1].shape.rank != 2:
-        raise Refused("its kernel is transposed or not a matrix")
-
-
-def dense(op: tf.Operation, flow: Dataflow) -> Match:
-    require(flow.is_parameter(op.inputs[1]), "its second operand is not a weight")
-    _require_plain_product(op)
-    return _chain("dense", (op,), op.inputs[1], Convolution(), flow)
-
-
-def tensordot(first: tf.Operation, flow: Dataflow) -> Match | None:
-    """[Transpose >] Reshape > MatMul > Reshape, which is Keras's dense layer above rank 2."""
-    x, ops = first.inputs[0], [first]
-    if first.type == "Transpose":
-        if not np.array_equal(constant(first.inputs[1]), range(x.shape.rank)):
-            return None
-        ops.append(flow.sole_consumer(first.outputs[0], "Reshape"))
-    for expected in ("MatMul", "Reshape"):
-        ops.append(ops[-1] and flow.sole_consumer(ops[-1].outputs[0], expected))
-    if not ops[-1] or not ops[-2].name.endswith("/MatMul") or "Tensordot" not in ops[-2].name:
+def embedding(op: tf.Operation, flow: Dataflow) -> Match | None:
+    table, indices = op.inputs[:2]
+    if op.type == "GatherV2" and not (flow.is_parameter(table) and constant(op.inputs[2]) == 0):
         return None
-    kernel = ops[-2].inputs[1]
-    if not flow.is_parameter(kernel) or x.shape[-1] != kernel.shape[0]:
-        return None
-    if ops[-1].outputs[0].shape.as_list() != [*x.shape[:-1], kernel.shape[1]]:
-        return None
-    _require_plain_product(ops[-2])
-    return _chain("dense", tuple(ops), kernel, Convolution(), flow)
+    require(op.get_attr("batch_dims") == 0, "it gathers from a batch of tables")
+    return Match("embedding", (), (op,), Embedding(table, indices))

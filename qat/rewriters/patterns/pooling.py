@@ -1,4 +1,4 @@
-"""Pools and means."""
+"""Pools and reductions."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import tensorflow as tf
 from qat.kernels.interface import Window
 from qat.rewriters.dataflow import Dataflow
 from qat.rewriters.match import Match, require, single
-from qat.rewriters.patterns.operands import require_channels_last, required_constant
+from qat.rewriters.patterns.operands import channels_last, required_constant, spatial
 
 
 class Reduction(NamedTuple):
@@ -16,12 +16,13 @@ class Reduction(NamedTuple):
 
 
 def pool(op: tf.Operation, flow: Dataflow) -> Match:
-    require_channels_last(op)
     size, strides, padding = (op.get_attr(name) for name in ("ksize", "strides", "padding"))
-    require(size[::3] == strides[::3] == [1, 1], "it pools over the batch or the channels")
+    across = [(sizes[0], spatial(op, sizes, channels=True)) for sizes in (size, strides)]
+    require(across == [(1, 1)] * 2, "it pools over the batch or the channels")
     require(padding != b"EXPLICIT", "LiteRT's pools have no explicit padding")
-    window = Window(tuple(size[1:3]), tuple(strides[1:3]), padding == b"SAME")
-    return single("max_pool" if op.type == "MaxPool" else "average_pool", op, window)
+    window = Window(spatial(op, size), spatial(op, strides), padding == b"SAME")
+    kind = "max_pool" if op.type == "MaxPool" else "average_pool"
+    return channels_last(single(kind, op, window), op)
 
 
 def reduction(op: tf.Operation, flow: Dataflow) -> Match:

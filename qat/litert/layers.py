@@ -1,0 +1,108 @@
+"""The LiteRT operators that have weights."""
+
+import numpy as np
+import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
+
+from qat.grid import weight_grid
+from qat.kernels.interface import Bounds
+from qat.litert.builder import Op, Quantization, options
+from qat.litert.site import Site
+from qat.rewriters.match import Match
+
+
+def fused_bounds(bounds: Bounds) -> Bounds:
+    """The part of a clamp that an operator can do itself."""
+    return Bounds() if bounds.low else Bounds(0.0, 6.0) if bounds.high == 6 else Bounds(0.0)
+
+
+def activation(site: Site) -> int:
+    low, high = fused_bounds(site.match.bounds)
+    kinds = schema.ActivationFunctionType
+    return kinds.NONE if low else kinds.RELU6 if high == 6 else kinds.RELU
+
+
+def padding(same: bool) -> int:
+    return schema.Padding.SAME if same else schema.Padding.VALID
+
+
+def _weights(site: Site, permutation: list[int]) -> list[int]:
+    """The folded kernel in LiteRT's layout, and the bias: the integers that training used."""
+    node, builder = site.node, site.builder
+    input_scale = builder.quantization(site.inputs[0]).scales[0]
+    layer = node.match.detail.layer(site.parameters)
+    kernel, folded = layer.kernel_by_channel(), layer.folded()
+    bits, per_channel = node.options.weight_bits, node.options.per_channel
+    grid = weight_grid(kernel, folded, input_scale, bits, per_channel)
+    codes = (grid.codes(kernel) * grid.sign).numpy().astype(np.int8).transpose(permutation)
+    scales = grid.scale.numpy()[: None if per_channel else 1]
+    how = Quantization(scales, axis=permutation.index(max(permutation)))
+    # An int32 accumulator would overflow on 16-bit inputs, and the bias's type chooses it.
+    bias = (
+        grid.bias_codes(folded, input_scale).numpy().astype("int64" if site.is_int16 else "int32")
+    )
+    packed = bits in site.packed_bits and node.match.kind != "transposed_conv"
+    return [
+        builder.constant(f"{node.key}/kernel", codes, how, packed),
+        builder.constant(f"{node.key}/bias", bias, Quantization(scales * input_scale)),
+    ]
+
+
+def convolution(site: Site) -> None:
+    match, (x,) = site.match, site.inputs
+    geometry = match.detail.convolution
+    if any(geometry.paddings):
+        paddings = np.reshape([0, 0, *geometry.paddings, 0, 0], [4, 2])
+        sizes = zip(match.inputs[0].shape, paddings.sum(1).tolist(), strict=True)
+        shape = [size and size + more for size, more in sizes]
+        padded = site.tensor("padded", shape, site.builder.quantization(x))
+        x = site.builder.operator(Op.PAD, [x, site.indices("paddings", paddings)], padded)
+    settings = options(
+        "DepthwiseConv2D" if geometry.depthwise else "Conv2D",
+        padding=padding(geometry.same_padding),
+        strideH=geometry.strides[0],
+        strideW=geometry.strides[1],
+        dilationHFactor=geometry.dilations[0],
+        dilationWFactor=geometry.dilations[1],
+        fusedActivationFunction=activation(site),
+    )
+    if geometry.depthwise:
+        settings.depthMultiplier = match.detail.channels // match.inputs[0].shape[-1]
+        code, permutation = Op.DEPTHWISE_CONV_2D, [2, 0, 1, 3]
+    else:
+        code, permutation = Op.CONV_2D, [3, 0, 1, 2]
+    site.builder.operator(code, [x, *_weights(site, permutation)], site.output, settings)
+
+
+def output_shape(match: Match) -> list[tf.Tensor]:
+    linear, batch = match.detail, match.output.shape[0]
+    size = linear.output_size(match.output)
+    return [tf.stack([batch or linear.output_shape[0], size[0], size[1], linear.channels])]
+
+
+def transposed_convolution(site: Site) -> None:
+    geometry = site.match.detail.convolution
+    settings = options(
+        "TransposeConv",
+        padding=padding(geometry.same_padding),
+        strideH=geometry.strides[0],
+        strideW=geometry.strides[1],
+        fusedActivationFunction=activation(site),
+    )
+    kernel, bias = _weights(site, [3, 0, 1, 2])
+    inputs = [*site.operands, kernel, *site.inputs, bias]
+    site.builder.operator(Op.TRANSPOSE_CONV, inputs, site.output, settings)
+
+
+def dense(site: Site) -> None:
+    settings = options(
+        "FullyConnected",
+        fusedActivationFunction=activation(site),
+        keepNumDims=site.match.output.shape.rank != 2,
+    )
+    site.emit(Op.FULLY_CONNECTED, *_weights(site, [1, 0]), settings=settings)
+
+
+def embedding(site: Site) -> None:
+    table = site.builder.rounded(f"{site.node.key}/table", site.parameters["table"], site.output)
+    site.builder.operator(Op.GATHER, [table, *site.operands], site.output, options("Gather"))
