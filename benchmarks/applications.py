@@ -1,6 +1,6 @@
 """Quantizes, trains and exports one model of every family of Keras applications, beside tfmot.
 
-python benchmarks/applications.py [--keras keras,tf_keras] [--models MobileNet,VGG16]
+python benchmarks/applications.py [--versions keras,tf_keras] [--families MobileNet,VGG16]
 """
 
 import importlib
@@ -31,8 +31,8 @@ FAMILIES = {
     "VGG16": 32,
     "Xception": 71,
 }
-MODELS = flags.DEFINE_list("models", list(FAMILIES), "Which of the families.")
-KERAS = flags.DEFINE_list("keras", ["tf_keras", "keras"], "Which Keras versions.")
+MODELS = flags.DEFINE_list("families", list(FAMILIES), "Which of them.")
+KERAS = flags.DEFINE_list("versions", ["tf_keras", "keras"], "Of Keras.")
 PROCESSES = flags.DEFINE_integer("processes", 1, "How many models at once.")
 BATCH = 16
 
@@ -72,7 +72,9 @@ def row(package: str, name: str) -> str:
     if not hasattr(keras.applications, name):
         return ""
     keras.utils.set_random_seed(0)
-    model = getattr(keras.applications, name)(weights=None, input_shape=(size, size, 3), classes=10, classifier_activation=None)
+    model = getattr(keras.applications, name)(
+        weights=None, input_shape=(size, size, 3), classes=10, classifier_activation=None
+    )
     coarse = np.random.default_rng(0).uniform(0, 255, (BATCH, 4, 4, 3))
     images, labels = tf.image.resize(coarse, (size, size)).numpy(), np.arange(BATCH) % 10
     for layer in model.layers:  # At its initial 1e-6, layer scale would hide a block's errors.
@@ -87,8 +89,9 @@ def row(package: str, name: str) -> str:
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.SGD(1e-6), loss)
     history = model.fit(images, labels, batch_size=BATCH, verbose=0).history
-    assert np.isfinite(history["loss"][0]) and int(model.qat_step) == 1
-    content, differences = exported(model.qat_program(), sample=images[:4])
+    assert np.isfinite(history["loss"][0])
+    assert int(model.qat_step) == 1
+    (content, _), differences = exported(model.qat_program(), sample=[images[:4]])
     seconds = time.perf_counter() - start
 
     (outputs,) = predict(content, [images])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from qat.config import Config, Rule
 from qat.errors import QatError
+from qat.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
     from qat.api import (
@@ -26,9 +27,12 @@ if TYPE_CHECKING:
         strip,
         tensorboard_callback,
     )
+    from qat.file_api import inspect, ops, quantize, report
 
+_ON_FILES = ("inspect", "ops", "quantize", "report")
 __all__ = [
     "Config",
+    "Preprocessing",
     "QatError",
     "Rule",
     "calibrate",
@@ -38,10 +42,14 @@ __all__ = [
     "experimental_create_training_graph",
     "export",
     "export_frozen",
+    "inspect",
     "load_model",
+    "ops",
     "plan",
+    "quantize",
     "quantize_function",
     "quantize_model",
+    "report",
     "restore",
     "strip",
     "tensorboard_callback",
@@ -50,7 +58,9 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        return getattr(importlib.import_module("qat.api"), name)
+        return getattr(
+            importlib.import_module("qat.file_api" if name in _ON_FILES else "qat.api"), name
+        )
     raise AttributeError(f"module 'qat' has no attribute {name!r}")
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from qat.analysis import tensorboard
-from qat.config import Config
+from qat.config import Config, config_from
 from qat.errors import QatError
+from qat.files import require_writable
 from qat.frontends.function import QuantizedFunction
 from qat.frontends.graph import checkpoints, frozen, rewriting
 from qat.frontends.keras import model as keras_model
@@ -16,12 +17,7 @@ from qat.frontends.program import Program
 from qat.litert import export as litert
 from qat.rewriters.plan import Plan
 from qat.tuning import calibration
-
-
-def _config(config: Config | None, options: dict[str, Any]) -> Config:
-    if config is not None and not isinstance(config, Config):
-        raise QatError(f"config is {config!r}; pass a qat.Config, or options by keyword")
-    return (config or Config()).with_options(**options)
+from qat.tuning.batches import first_batch
 
 
 def quantize_model(
@@ -43,7 +39,7 @@ def quantize_model(
         entry_points: The names of the layers and methods that a step calls directly, or a
             dictionary from those names to their `inputs`.
     """
-    return keras_model.quantize(model, _config(config, options), in_place, inputs, entry_points)
+    return keras_model.quantize(model, config_from(config, options), in_place, inputs, entry_points)
 
 
 def quantize_function(
@@ -59,7 +55,7 @@ def quantize_function(
         raise QatError(
             f"a {type(function).__name__} cannot be called; pass one of its methods or signatures"
         )
-    return QuantizedFunction(function, inputs, _config(config, options))
+    return QuantizedFunction(function, inputs, config_from(config, options))
 
 
 def strip(model: Any, *, in_place: bool = False) -> Any:
@@ -117,8 +113,10 @@ def export(
         packed: Store weights of up to 4 bits two to a byte. By default, 4-bit ones are.
         sample: A batch to compare on, instead of noise.
     """
+    program = _program(model)
+    sample = None if sample is None else first_batch(sample, program.input_specs)
     litert.export(
-        _program(model),
+        program,
         path,
         integer_io=integer_io,
         batch_size=batch_size,
@@ -155,7 +153,7 @@ def experimental_create_training_graph(
         "delay": quant_delay or 0,
         "freeze_bn_delay": freeze_bn_delay,
     }
-    return rewriting.rewrite(input_graph, _config(None, given | options), scope, training=True)
+    return rewriting.rewrite(input_graph, config_from(None, given | options), scope, training=True)
 
 
 def experimental_create_eval_graph(
@@ -174,7 +172,7 @@ def experimental_create_eval_graph(
         "symmetric": symmetric,
         "delay": quant_delay or 0,
     }
-    return rewriting.rewrite(input_graph, _config(None, given | options), scope, training=False)
+    return rewriting.rewrite(input_graph, config_from(None, given | options), scope, training=False)
 
 
 def create_training_graph(
@@ -213,6 +211,7 @@ def export_frozen(
         inputs, outputs: Node names at which to cut. By default, the graph's own ends.
         input_range: The lowest and highest value of the network's input, instead of the observed.
     """
+    require_writable(path, frozen_graph)
     if not tf.executing_eagerly():
         raise QatError("exporting needs eager execution; run `qat export` on the file instead")
     litert.export(

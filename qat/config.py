@@ -3,13 +3,18 @@
 import dataclasses
 import json
 import numbers
+import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from qat.errors import QatError
+from qat.errors import QatError, first_line
+from qat.files import write_atomically
 
+WIDE_BITS = 16
 _INTEGERS = {
     "weight_bits": range(2, 9),
     "activation_bits": range(2, 9),
@@ -34,11 +39,13 @@ def _validate(options: Any) -> None:
             continue
         if name in _CHOICES and value not in _CHOICES[name]:
             raise QatError(f"{name} is {value!r}; use one of {_CHOICES[name]}")
-        if name in _INTEGERS:
+        is_wide = isinstance(options, Config) and (name, value) == ("activation_bits", WIDE_BITS)
+        if name in _INTEGERS and not is_wide:
             allowed = _INTEGERS[name]
             whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
             if not whole or int(value) not in allowed:
                 limits = f"from {allowed[0]} to {allowed[-1]}" if allowed[0] else "of 0 or more"
+                limits += ", or 16 for the whole model" * (name == "activation_bits")
                 raise QatError(f"{name} is {value!r}; use an integer {limits}")
             object.__setattr__(options, name, int(value))
 
@@ -99,6 +106,16 @@ class Config:
         if not isinstance(rules, Sequence) or not all(isinstance(rule, Rule) for rule in rules):
             raise QatError(f"rules is {rules!r}; use a list of qat.Rule")
         object.__setattr__(self, "rules", tuple(rules))
+        if self.is_wide and any(rule.activation_bits for rule in rules):
+            raise QatError(
+                "16-bit activations are for the whole model; remove activation_bits from the rules"
+            )
+        if self.is_wide and self.backend == "native":
+            raise QatError("the native op has no 16-bit activations; leave backend at 'auto'")
+
+    @property
+    def is_wide(self) -> bool:
+        return self.activation_bits == WIDE_BITS
 
     def with_options(self, **options: Any) -> "Config":
         known = [field.name for field in dataclasses.fields(self)]
@@ -113,6 +130,20 @@ class Config:
     def from_dict(cls, options: dict[str, Any]) -> "Config":
         rules = [Rule(**rule) for rule in options.get("rules", ())]
         return cls().with_options(**{**options, "rules": rules})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(path, f"{json.dumps(self.to_dict(), indent=1)}\n".encode())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Config":
+        """From a JSON object with any of the options."""
+        try:
+            options = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+            if not isinstance(options, dict):
+                raise ValueError('it should look like {"weight_bits": 4}')
+            return cls.from_dict(options)
+        except (OSError, ValueError, TypeError, RecursionError) as error:
+            raise QatError(f"cannot read the options in {path}: {first_line(error)}") from None
 
     def widths(self) -> str:
         """The options that decide the grids, as a text to store and compare."""
@@ -147,3 +178,15 @@ class Config:
 
     def _first_rule(self, path: str) -> Rule | None:
         return next((rule for rule in self.rules if re.search(rule.regex, path)), None)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        raise ValueError(f"{Counter(name for name, _ in pairs).most_common()[0][0]} is given twice")
+    return result
+
+
+def config_from(config: Config | None, options: dict[str, Any]) -> Config:
+    if config is not None and not isinstance(config, Config):
+        raise QatError(f"config is {config!r}; pass a qat.Config, or options by keyword")
+    return (config or Config()).with_options(**options)

@@ -42,16 +42,20 @@ def updated(table: tf.Tensor, observed: tf.Tensor) -> tf.Tensor:
     return tf.where(tf.reduce_all(tf.math.is_finite(new_width)), result, table)
 
 
-def summarized(observed: np.ndarray) -> np.ndarray:
-    """The table for [batches, rows, 2] finite observations: their mean, without the outliers."""
+def summarized(observed: np.ndarray, beyond: np.ndarray) -> np.ndarray:
+    """The table for [batches, rows, 2] finite observations, without those of a very different size.
+
+    In each row, the extremes of `beyond` batches may lie outside the range, but of no more than half.
+    """
     widths = np.ma.masked_equal(observed[..., 1] - observed[..., 0], 0)
     typical = np.ma.median(widths, 0)
     usual = ((widths < OUTLIER_FACTOR * typical) & (OUTLIER_FACTOR * widths > typical)).filled(
         False
     )
-    counts = np.maximum(usual.sum(0), 1)[:, None]
-    bounds = (observed * usual[..., None]).sum(0, np.float64) / counts
-    return np.hstack([bounds, counts, np.zeros_like(counts)]).astype(np.float32)
+    counts = np.maximum(usual.sum(0), 1)
+    falling = -np.sort(-np.abs(observed) * usual[..., None], 0)
+    ends = falling[np.minimum(beyond, (counts - 1) // 2), np.arange(len(counts))] * [-1, 1]
+    return np.column_stack([ends, counts, np.zeros_like(counts)]).astype(np.float32)
 
 
 def observed_rows(table: tf.Tensor) -> tf.Tensor:
@@ -94,6 +98,9 @@ class Ranges:
                     "model was quantized. Quantize it with `inputs=` like the ones it is called on"
                 )
         return tf.stack([self.variables[key] for key in keys])
+
+    def any_observed(self) -> bool:
+        return any(variable.numpy()[2] > 0 for variable in self.variables.values())
 
     def write(self, keys: Sequence[str], table: tf.Tensor) -> list[tf.Operation]:
         rows = tf.unstack(table, len(keys))

@@ -13,6 +13,7 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import (
     Function as PolymorphicFunction,
 )
+from tensorflow.python.framework import convert_to_constants, op_def_registry
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.saved_model import save_context
@@ -91,6 +92,21 @@ def record_on_tapes(
 def leave_strategy() -> None:
     """For the rest of the function that is being traced."""
     tf.compat.v1.get_default_graph()._distribution_strategy_stack = []
+
+
+def is_registered(op_type: str) -> bool:
+    return op_def_registry.get(op_type) is not None
+
+
+def frozen(function: Any) -> tuple[Any, Any]:
+    """A concrete function with constants for its variables, and its flat GraphDef."""
+    freeze = convert_to_constants.convert_variables_to_constants_v2_as_graph
+    return freeze(function, lower_control_flow=False, aggressive_inlining=True)
+
+
+def argument_names(signature: Any) -> list[str]:
+    """In the order of a loaded signature's inputs."""
+    return list(signature._arg_keywords)
 
 
 def is_on_tape() -> bool:

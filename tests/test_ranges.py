@@ -42,7 +42,9 @@ def test_blank_batches_do_not_overturn_a_settled_range():
 
 
 @pytest.mark.parametrize("outliers", [[], [0] * 20, [0.01, 0.01], [1e9, 1e9]])
-def test_calibration_is_the_mean_without_outliers_in_any_order(outliers):
+def test_calibration_leaves_out_outliers_in_any_order(outliers):
     for widths in ([1, 2, 3, *outliers], [*outliers, 3, 2, 1]):
         observed = np.float32([[[-width, width], [0, 0]] for width in widths])
-        np.testing.assert_array_equal(summarized(observed), [[-2, 2, 3, 0], [0, 0, 1, 0]])
+        for beyond, end in ((0, 3), (1, 2), (9, 2)):
+            table = summarized(observed, np.array([beyond, 0]))
+            np.testing.assert_array_equal(table, [[-end, end, 3, 0], [0, 0, 1, 0]])

@@ -1,15 +1,16 @@
 """Parses the command line and reports errors."""
 
 import argparse
+import faulthandler
 import os
 import sys
 
 from absl.flags import argparse_flags
 
-from qat.cli import checkpoint, demo, export, run
+from qat.cli import checkpoint, demo, export, inspect, ops, quantize, report, run
 from qat.errors import QatError
 
-COMMANDS = {"demo": demo, "run": run, "export": export, "checkpoint": checkpoint}
+COMMANDS = (inspect, quantize, report, ops, run, export, checkpoint, demo)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -19,7 +20,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         inherited_absl_flags=None,
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
+    for module in COMMANDS:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, inherited_absl_flags=None
         )
@@ -28,10 +30,21 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv[1:])
 
 
+def _silence_native_logs() -> None:
+    """TensorFlow and LiteRT write notices that no setting turns off, and that would bury ours."""
+    sys.stderr = open(os.dup(2), "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    faulthandler.enable()
+
+
 def main() -> None:
     arguments = _parse(sys.argv)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if arguments.run is not run.run:
+        _silence_native_logs()
     try:
         arguments.run(arguments)
     except QatError as error:
-        sys.exit(f"qat: {error}")
+        sys.exit(f"qat: {str(error).splitlines()[0]}")
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -47,22 +47,26 @@ def _require_observed(inference: Plan, training: Plan) -> None:
 
 
 def discover(
-    config: Config, entries: Iterable[tuple[Planner, Any]], other_paths: Iterable[str] = ()
+    config: Config,
+    entries: Iterable[tuple[Planner, Any]],
+    other_paths: Iterable[str] = (),
+    trains: bool = True,
 ) -> Discovered:
     """`entries` have their input specs. A rule may also name one of the `other_paths`."""
     pairs = [
-        [traced_apart(lambda xs: plan(xs, mode), specs) for mode in (False, True)]  # noqa: B023
+        [traced_apart(lambda xs: plan(xs, mode), specs) for mode in (False, True)[: 1 + trains]]  # noqa: B023
         for plan, specs in entries
     ]
     plans = [plan for pair in pairs for plan in pair]
     config.require_rules_to_match([*(row.path for plan in plans for row in plan), *other_paths])
-    for inference, training in pairs:
+    for inference, *training in pairs:
         if not inference.has_kernels:
             raise QatError(
                 "there is nothing to quantize: the model has no float32 convolution or dense "
                 f"layer that qat supports and the rules leave in.\n{inference}"
             )
         inference.require_options_met()
-        _require_observed(inference, training)
+        for one in training:
+            _require_observed(inference, one)
     paths = {key: path for plan in reversed(plans) for key, path in plan.paths.items()}
     return Discovered(paths, sorted({key for plan in plans for key in plan.range_keys}))

@@ -41,14 +41,27 @@ class Program:
     trace: Callable[[Sequence[tf.Tensor]], Traced]
     ranges: Ranges
 
+    @property
+    def flat_specs(self) -> list[tf.TensorSpec]:
+        return tf.nest.flatten(self.input_specs)
+
+    def packed(self, flat: Sequence[Any]) -> Any:
+        """In the structure of the inputs."""
+        return tf.nest.pack_sequence_as(self.input_specs, list(flat))
+
+    def smallest(self, batch: Sequence[Any]) -> list[Any]:
+        """The first sample of flat inputs, unless the model's batch size is fixed."""
+        return [x[: spec.shape[0] or 1] for x, spec in zip(batch, self.flat_specs, strict=True)]
+
+    def with_shapes(self, shapes: Sequence[Sequence[int | None]]) -> "Program":
+        pairs = zip(shapes, self.flat_specs, strict=True)
+        specs = [tf.TensorSpec(shape, spec.dtype, spec.name) for shape, spec in pairs]
+        return replace(self, input_specs=self.packed(specs))
+
     def with_batch_size(self, size: int | None) -> "Program":
         """Fixes the first axis of each input that leaves it open."""
-
-        def fixed(spec: tf.TensorSpec) -> tf.TensorSpec:
-            sizes = [n or (None if axis else size) for axis, n in enumerate(spec.shape)]
-            return tf.TensorSpec(sizes, spec.dtype, spec.name)
-
-        return replace(self, input_specs=tf.nest.map_structure(fixed, self.input_specs))
+        shapes = (spec.shape for spec in self.flat_specs)
+        return self.with_shapes([[*(n or size for n in s[:1]), *s[1:]] for s in shapes])
 
     def wrapped(self) -> tuple[Any, Traced]:
         """Traces into a graph of its own, which pieces can be cut from."""

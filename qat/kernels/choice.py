@@ -38,7 +38,7 @@ def choose_backend(config: Config, device: str = "") -> Backend:
     """`device` is that of the ops being replaced. Ops end up on a GPU only if there is one."""
     # A saved model must load without qat, and XLA cannot compile the native op.
     saving = _stock_only.get() or tf_private.is_saving()
-    if config.backend == "portable" or saving or tf_private.is_compiling():
+    if config.backend == "portable" or config.is_wide or saving or tf_private.is_compiling():
         return Portable()
     on_cpu = tf.DeviceSpec.from_string(device).device_type == "CPU"
     if config.backend == "auto" and not on_cpu and tf.config.get_visible_devices("GPU"):

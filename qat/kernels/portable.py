@@ -101,7 +101,7 @@ class Portable:
         total = a.data * ratios[0] + b.data * ratios[1]
         largest = tf.reduce_max(ratios)
         active = a.grid.active & b.grid.active & target.active
-        fixed_point = active & (largest >= 2.0**-10) & (largest < 2.0**8)
+        fixed_point = active & (target.top_code < 256) & (largest >= 2.0**-10) & (largest < 2.0**8)
         exponent = tf.bitwise.right_shift(tf.bitcast(largest, tf.int32), 23) - 127
         shift = tf.clip_by_value(20 - exponent, 1, 30)
         unit = tf.bitwise.left_shift(1, shift)

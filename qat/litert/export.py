@@ -8,16 +8,17 @@ import tensorflow as tf
 
 from qat.errors import QatError
 from qat.files import write_atomically
-from qat.frontends.program import Program
+from qat.frontends.pieces import cut
+from qat.frontends.program import Program, Traced
+from qat.litert.float_part import converted, obstacle
 from qat.litert.verification import Difference, differences, require_agreement
-from qat.litert.writer import Writer
+from qat.litert.writer import Writer, Written
 from qat.ranges import NO_RANGES, UNROUNDED, observed_rows
 from qat.rewriters.plan import Plan
-from qat.tuning.batches import first_batch
 
 
 class Export(NamedTuple):
-    content: bytes
+    written: Written
     differences: list[Difference]
 
 
@@ -37,6 +38,13 @@ def _require_ranges(program: Program, plan: Plan, table: tf.Tensor) -> None:
         )
 
 
+def _traced(program: Program, batch_size: int | None) -> tuple[Program, Any, Traced]:
+    wrapped, traced = (program := program.with_batch_size(batch_size)).wrapped()
+    has_loop = any(op.type.startswith("TensorList") for op in wrapped.graph.get_operations())
+    # LiteRT's loops need tensors of known size.
+    return _traced(program, 1) if has_loop and not batch_size else (program, wrapped, traced)
+
+
 def exported(
     program: Program,
     integer_io: bool = False,
@@ -44,26 +52,34 @@ def exported(
     packed: bool | None = None,
     sample: Any = None,
 ) -> Export:
-    """The file's content, once it has run in LiteRT and agreed with the trained model."""
+    """The file's content, once it has run in LiteRT and agreed with the trained model.
+
+    `sample` is a batch of the flat inputs.
+    """
     if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
         raise QatError(f"batch_size is {batch_size!r}; use an integer of 1 or more")
-    wrapped, traced = (program := program.with_batch_size(batch_size)).wrapped()
-    if not batch_size and any(
-        op.type.startswith("TensorList") for op in wrapped.graph.get_operations()
-    ):
-        # LiteRT's loops need tensors of known size.
-        wrapped, traced = (program := program.with_batch_size(1)).wrapped()
+    program, wrapped, traced = _traced(program, batch_size)
+    if problem := obstacle(traced):
+        raise QatError(problem)
     table = program.ranges.read(traced.plan.range_keys)
     _require_ranges(program, traced.plan, table)
     specs = tf.nest.flatten(program.input_specs)
     # Captured variables come last.
     inputs = dict(zip((spec.name for spec in specs), wrapped.inputs, strict=False))
-    batch = None if sample is None else first_batch(sample, program.input_specs)
+    if sample is not None:
+        sample = program.smallest(sample) if program.flat_specs[0].shape[0] else sample
     written = Writer(wrapped, traced, inputs, table).write(integer_io, packed)
-    found = differences(written, wrapped, traced, table, list(inputs.values()), batch)
+    found = differences(written, wrapped, traced, table, list(inputs.values()), sample)
     require_agreement(found, traced.plan)
-    return Export(written.content, found)
+    return Export(written, found)
+
+
+def in_float(program: Program) -> bytes:
+    """The float model as a .tflite file, to compare with."""
+    wrapped, traced = _traced(program, None)[1:]
+    inputs = wrapped.inputs[: len(program.flat_specs)]
+    return converted(cut(wrapped, inputs, list(traced.outputs.values())), "So there is no report")
 
 
 def export(program: Program, path: str | os.PathLike[str], **settings: Any) -> None:
-    write_atomically(path, exported(program, **settings).content)
+    write_atomically(path, exported(program, **settings).written.content)

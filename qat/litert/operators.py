@@ -61,7 +61,11 @@ def _relu(site: Site) -> None:
 
 def _swish(site: Site) -> None:
     scale, zero_point = KINDS["sigmoid"].fixed_grid or ()
-    how = Quantization([scale], zero_point - INT8_OFFSET)
+    how = (
+        Quantization([2.0**-15])
+        if site.is_int16
+        else Quantization([scale], zero_point - INT8_OFFSET)
+    )
     gate = site.tensor("gate", site.match.output.shape, how)
     site.emit(
         Op.MUL, site.builder.operator(Op.LOGISTIC, site.inputs, gate), settings=options("Mul")

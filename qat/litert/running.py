@@ -1,6 +1,6 @@
 """Runs a .tflite file in LiteRT's default interpreter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
@@ -37,9 +37,23 @@ def predict(content: bytes, inputs: Sequence[np.ndarray], batch_size: int = 64) 
     return [np.concatenate(parts) for parts in zip(*results, strict=True)]
 
 
-def with_outputs(content: bytes, tensors: Sequence[int]) -> tuple[bytes, list[schema.TensorT]]:
-    """A copy that also gives these tensors, after its own outputs. Delegates hide any other."""
+def real_values(
+    content: bytes, tensors: Mapping[str, int]
+) -> Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]]:
+    """A function from inputs to what these integer tensors stand for.
+
+    It runs a copy of the file that has them as outputs, since a delegate hides any other.
+    """
     model = schema.ModelT.InitFromPackedBuf(content)
-    graph = model.subgraphs[0]
-    graph.outputs, model.signatureDefs = [*graph.outputs, *tensors], None
-    return packed(model), [graph.tensors[tensor] for tensor in tensors]
+    graph, numbers = model.subgraphs[0], list(dict.fromkeys(tensors.values()))
+    graph.outputs, model.signatureDefs = numbers, None
+    run = Runner(packed(model))
+
+    def values(batch: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        real = {}
+        for number, codes in zip(numbers, run(batch), strict=True):
+            how = graph.tensors[number].quantization
+            real[number] = (codes - np.float32(how.zeroPoint[0])) * how.scale[0]
+        return {name: real[number] for name, number in tensors.items()}
+
+    return values

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from qat.errors import QatError
+from qat.errors import QatError, first_line
 from qat.frontends.pieces import cut, ops_between
 from qat.frontends.program import Traced
-from qat.litert.running import Runner, with_outputs
+from qat.litert.running import Runner, real_values
 from qat.litert.writer import Written
 from qat.rewriters.lowering import Lowering, backend_for
 from qat.rewriters.phase import Phase, grids
@@ -24,6 +24,9 @@ from qat.rewriters.values import Value
 _TRIED_SIZES = (224, 16, 1)  # For an axis of unknown size, other than the batch.
 _UNPREDICTABLE = ("Random", "NonMaxSuppression", "TopK", "While", "Exit")  # Ties have no one order.
 _FLOAT_TOLERANCE = 1e-3  # Of the largest value.
+# At 16 bits LiteRT multiplies with 15 bits of a scale, and interpolates its tables. Half a step of an
+# 8-bit grid is 128 steps.
+_WIDE_STEPS = dict.fromkeys(("sigmoid", "tanh", "softmax", "swish", "gelu"), 128)
 
 
 class Difference(NamedTuple):
@@ -67,26 +70,17 @@ def _as_given(run: Runner, batch: Sequence[np.ndarray]) -> tuple[list, list]:
 
 def _run(written: Written, batches: Iterator[list]) -> tuple[list, list, dict[str, np.ndarray]]:
     """The first batch that the file takes, its outputs, and the real values of its integers."""
-    tensors = list(dict.fromkeys(written.integers.values()))
-    exposed, descriptions = with_outputs(written.content, tensors)
     for batch in batches:
         try:
             run = Runner(written.content)
             given, meant = _as_given(run, batch)
-            outputs, codes = run(given), Runner(exposed)(given)[-len(tensors) :]
-            break
+            return meant, run(given), real_values(written.content, written.integers)(given)
         except (RuntimeError, ValueError) as error:
-            complaint = " ".join(str(error).split())[:300]
-    else:
-        raise QatError(
-            f"LiteRT cannot run the exported model: {complaint} If the model takes only certain "
-            "inputs, pass a batch as `sample`"
-        )
-    real = {
-        tensor: (array - np.float32(about.quantization.zeroPoint[0])) * about.quantization.scale[0]
-        for tensor, array, about in zip(tensors, codes, descriptions, strict=True)
-    }
-    return meant, outputs, {name: real[tensor] for name, tensor in written.integers.items()}
+            complaint = first_line(error)
+    raise QatError(
+        f"LiteRT cannot run the exported model: {complaint}. If the model takes only certain "
+        "inputs, pass a batch as `sample`"
+    )
 
 
 def _is_predictable(tensor: tf.Tensor, plan: Plan) -> bool:
@@ -101,11 +95,11 @@ def differences(
     traced: Traced,
     table: tf.Tensor,
     inputs: Sequence[tf.Tensor],
-    sample: Sequence[tf.Tensor] | None = None,
+    sample: Sequence[Any] | None = None,
 ) -> list[Difference]:
     """In the order of the plan. This rewrites the graph of `wrapped`."""
     plan = traced.plan
-    batches = iter([[x.numpy() for x in sample]]) if sample else _made_up(plan, table, inputs)
+    batches = iter([list(map(np.asarray, sample))]) if sample else _made_up(plan, table, inputs)
     batch, outputs, actual = _run(written, batches)
     names = {node.match.output.name: (node.path, node.match.kind) for node in plan.nodes}
     for node in reversed(plan.nodes):
@@ -163,7 +157,7 @@ def _difference(path: str, op: str, actual: np.ndarray, expected: np.ndarray, st
 
 def require_agreement(found: Sequence[Difference], plan: Plan) -> None:
     for path, op, steps, share, _ in found:
-        if steps > 1:
+        if steps > (_WIDE_STEPS.get(op, 2) if plan.config.is_wide else 1):
             raise QatError(
                 f"the exported model differs from the trained one, first in {path} "
                 f"({op.replace('_', ' ')}), by up to {steps:g} steps on {share:.1%} of its values. "

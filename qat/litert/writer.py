@@ -89,8 +89,8 @@ class Writer:
             ]
         needed = [tensor for tensor, key, _ in self._plan.entrances if key not in self._constants]
         needed += [tensor for some in self._operands for tensor in some if constant(tensor) is None]
-        available = [*inputs.values(), *(layer.match.output for layer in self._plan.layers)]
-        self._part = float_part.convert(wrapped, available, [*needed, *self._outputs.values()])
+        needed += self._outputs.values()
+        self._part = float_part.convert(wrapped, traced, list(inputs.values()), needed)
         self._builder = Builder(self._part.model)
         # The file's tensors, by the name of the graph's.
         self._plain = self._part.inputs | self._part.outputs

@@ -24,8 +24,8 @@ _COPIES = frozenset(
 
 
 def reachable(
-    starts: Iterable[tf.Operation], neighbours: Callable[[tf.Operation], Iterable[tf.Operation]]
-) -> Iterator[tf.Operation]:
+    starts: Iterable[Item], neighbours: Callable[[Item], Iterable[Item]]
+) -> Iterator[Item]:
     """Depth first, `starts` included. Deep models would overflow a recursive walk."""
     stack, seen = list(starts)[::-1], set()
     while stack:
@@ -60,6 +60,11 @@ def constant(tensor: tf.Tensor) -> Any:
     """The tensor's value as an array, or None if it is not a constant."""
     value = tf.get_static_value(skip_identities(tensor))
     return None if value is None else np.asarray(value)
+
+
+def is_learned(tensor: tf.Tensor) -> bool:
+    behind = reachable([tensor.op], lambda op: () if op.type in SHAPE_OPS else producers(op))
+    return any(op.type in VARIABLE_OPS or op.type == "ResourceGather" for op in behind)
 
 
 def inputs_first(items: Iterable[Item], inputs: Callable[[Item], Iterable[Item]]) -> list[Item]:
@@ -123,6 +128,8 @@ class Dataflow:
             self._parameters.add(op)
 
     def _of_parameters(self, op: tf.Operation) -> bool:
+        if op.type.startswith("Collective"):  # A variable's mean over all workers.
+            return self.is_parameter(op.inputs[0])
         operands = [tensor for tensor in op.inputs if tensor.dtype != tf.resource]
         reads = len(operands) == len(op.inputs) or op.type == "ResourceGather"
         return reads and bool(operands) and all(map(self.is_parameter, operands))
@@ -134,6 +141,17 @@ class Dataflow:
     def in_network(self, op: tf.Operation) -> bool:
         """False if the op could be part of a loss, which only training has."""
         return not self.open_ended or op in self._before_kernels
+
+    def decodes(self, op: tf.Operation, operand: tf.Tensor) -> bool:
+        """Whether the op follows the last kernel with constants that 8 bits would be too coarse for.
+
+        Anchors turn offsets into pixels, say, or gains give each output its own unit.
+        """
+        if op in self._before_kernels or self.is_activation(operand) or is_learned(operand):
+            return False
+        value = constant(operand)
+        is_number = value is not None and value.size == 1
+        return not (is_number and (op.type in ("Mul", "RealDiv") or abs(value.item()) <= 8))
 
     def position(self, op: tf.Operation) -> int:
         return self._positions[op]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from qat.rewriters.dataflow import Dataflow, producers, reachable
-from qat.rewriters.match import Match
+from qat.rewriters.match import AFTER_THE_NETWORK, Match
 from qat.rewriters.patterns.operands import split_operands
 from qat.rewriters.table import KINDS, Joins, Scale
 
@@ -89,7 +89,7 @@ def left_float(
         grids = {fixed.get(name) for name in names}
         in_tail = match.kind in _TAIL and all(name in fixed for name in names)
         if flow.open_ended and match.ops[-1] not in inner and not in_tail:
-            reasons[match] = "it comes after the network"
+            reasons[match] = AFTER_THE_NETWORK
         elif not (continues or leads_in or kind.weighted):
             reasons[match] = "its input is float"
         elif kind.scale is Scale.SHARED and len(grids) > 1:

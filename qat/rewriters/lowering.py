@@ -231,7 +231,7 @@ def _computed(match: Match, inputs: list[Value], target: Grid) -> tf.Tensor:
     """The op's result before rounding. Where the table has no formula, the graph's own ops give it."""
     floats = [x.floats for x in inputs]
     if isinstance(match.detail, Curve):
-        return match.detail(floats[0], target.active)
+        return match.detail(floats[0], target)
     if isinstance(match.detail, Move):
         return match.detail(floats[0])
     compute = KINDS[match.kind].compute

@@ -8,6 +8,8 @@ import tensorflow as tf
 from qat.kernels.interface import UNBOUNDED, Bounds
 from qat.rewriters.views import View
 
+AFTER_THE_NETWORK = "it comes after the network"
+
 
 class Refused(Exception):
     """Raised by a pattern whose op must stay float, along with any other `ops` of its layer."""

@@ -22,6 +22,7 @@ _LOOPS = frozenset({"While", "StatelessWhile", "Enter", "TensorListFromTensor"})
 class Refusal(NamedTuple):
     title: str
     reason: str
+    ops: tuple[tf.Operation, ...]
 
 
 def _spelled_out(op: tf.Operation, flow: Dataflow) -> Match | None:
@@ -72,7 +73,8 @@ def find_matches(flow: Dataflow) -> tuple[list[Match], dict[tf.Operation, Refusa
         try:
             found = _match(op, flow)
         except Refused as refused:
-            refusals[(refused.ops or [op])[-1]] = Refusal(refused.title or op.type, refused.reason)
+            ops = refused.ops or (op,)
+            refusals[ops[-1]] = Refusal(refused.title or op.type, refused.reason, ops)
             claimed.update(refused.ops)
         else:
             for match in found if isinstance(found, list) else [found]:

@@ -44,14 +44,19 @@ def grids(
     bounds = tf.gather(table, members)
     low, high = tf.reduce_min(bounds[:, :, 0], 1), tf.reduce_max(bounds[:, :, 1], 1)
     packed = activation_grids(
-        low, high, [quantizer.bits for quantizer in ranged], plan.config.symmetric
+        low,
+        high,
+        [quantizer.bits for quantizer in ranged],
+        plan.config.symmetric or plan.config.is_wide,
     )
     rounded = tf.reduce_all(tf.not_equal(bounds[:, :, 2:3], UNROUNDED), 1)
     rows = tf.unstack(switched(packed, rounded & active), len(ranged))
     result = {quantizer: Grid(one) for quantizer, one in zip(ranged, rows, strict=True)}
     for quantizer in quantizers:
         if quantizer.fixed:
-            result[quantizer] = Grid(switched(tf.constant([*quantizer.fixed, 255.0, 1.0]), active))
+            result[quantizer] = Grid(
+                switched(tf.constant([*quantizer.fixed, 2.0**quantizer.bits - 1, 1.0]), active)
+            )
     return result
 
 

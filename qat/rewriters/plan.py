@@ -4,7 +4,7 @@ Training, evaluation, checkpoints and export all read it, so they cannot disagre
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -57,6 +57,13 @@ class Row(NamedTuple):
     note: str  # The widths, or why it stays float.
 
 
+def as_table(lines: Sequence[Sequence[str]]) -> str:
+    """A name from a file could hold a terminal's control codes, so those are escaped."""
+    cells = [[cell if cell.isprintable() else ascii(cell) for cell in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """Iterate for its rows, or print it."""
@@ -67,7 +74,8 @@ class Plan:
     entrances: tuple[Entrance, ...]
     quantizers: Mapping[str, Quantizer]  # By the name of the tensor that lies on the grid.
     paths: Mapping[str, str]  # By key, also of the layers that could be quantized but are not.
-    rows: tuple[Row, ...]
+    rows: tuple[Row, ...] = ()
+    row_ops: tuple[tuple[tf.Operation, ...], ...] = ()
 
     @cached_property
     def weights(self) -> dict[str, tf.Tensor]:
@@ -110,9 +118,7 @@ class Plan:
     def __str__(self) -> str:
         lines = [("layer", "op", "quantization")]
         lines += [(r.path, r.op, r.note if r.quantized else f"float: {r.note}") for r in self]
-        first, second = (max(len(line[column]) for line in lines) for column in (0, 1))
-        table = [f"{path:{first}}  {op:{second}}  {note}" for path, op, note in lines]
         quantized = sum(row.quantized for row in self)
-        return "\n".join([*table, f"{quantized} quantized, {len(self.rows) - quantized} float"])
+        return f"{as_table(lines)}\n{quantized} quantized, {len(self.rows) - quantized} float"
 
     __repr__ = __str__

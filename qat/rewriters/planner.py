@@ -72,6 +72,9 @@ def make_plan(
     paths = {match: path_by_key[keys[match]] for match in matches}
     options = {match: config.for_layer(paths[match]) for match in matches}
     reasons = {match: SKIPPED for match in matches if options[match].skip}
+    if config.is_wide:
+        narrow = (m for m in matches if not KINDS[m.kind].int16 and m not in reasons)
+        reasons |= dict.fromkeys(narrow, "LiteRT has no 16-bit form of it")
     inner = before_kernels(matches)
     reasons |= left_float([match for match in matches if match not in reasons], flow, inner)
     layers = [
@@ -82,9 +85,9 @@ def make_plan(
     nodes = split(layers)
     entrances, quantizers = assign_quantizers(nodes, flow)
 
-    rows = {}
-    for op, (title, why) in refusals.items():
-        path = names.path(op)
+    rows, members = {}, {match.ops[-1]: match.ops for match in matches}
+    for op, (title, why, ops) in refusals.items():
+        path, members[op] = names.path(op), ops
         rows[op] = Row(path, title, False, SKIPPED if config.for_layer(path).skip else why)
     rows |= {m.ops[-1]: Row(paths[m], _title(m), False, why) for m, why in reasons.items()}
     if flow.open_ended:
@@ -92,6 +95,7 @@ def make_plan(
     for layer in layers:
         widths = _widths(layer, quantizers[layer.match.output.name])
         rows[layer.match.ops[-1]] = Row(layer.path, _title(layer.match), True, widths)
+    shown = [op for op in flow.ops if op in rows and rows[op].op != "identity"]
     return Plan(
         config,
         tuple(layers),
@@ -99,5 +103,6 @@ def make_plan(
         tuple(entrances),
         quantizers,
         {keys[match]: paths[match] for match in matches},
-        tuple(rows[op] for op in flow.ops if op in rows and rows[op].op != "identity"),
+        tuple(rows[op] for op in shown),
+        tuple(members[op] for op in shown),
     )

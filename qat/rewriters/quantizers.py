@@ -31,6 +31,11 @@ def _entrances(nodes: Sequence[Node], flow: Dataflow) -> list[tuple[Entrance, in
     return entrances
 
 
+def _fixed(grid: tuple[float, int] | None, bits: int) -> Quantizer:
+    """At 16 bits, probabilities and tanh all lie on the symmetric grid from -1 to 1."""
+    return Quantizer((), bits, (2.0**-15, 2**15)) if bits > 8 else Quantizer((), 8, grid)
+
+
 def assign_quantizers(
     nodes: Sequence[Node], flow: Dataflow
 ) -> tuple[list[Entrance], dict[str, Quantizer]]:
@@ -43,7 +48,7 @@ def assign_quantizers(
         if kind.scale is Scale.OWN:
             own[name] = Quantizer((node.key,), node.options.activation_bits)
         elif kind.scale is Scale.FIXED:
-            own[name] = Quantizer((), 8, kind.fixed_grid)
+            own[name] = _fixed(kind.fixed_grid, node.options.activation_bits)
         else:
             for tensor in node.match.inputs:
                 smaller, larger = sorted((groups[name], groups[tensor.name]), key=len)

@@ -46,6 +46,7 @@ class Kind:
     patterns: Mapping[str, Pattern] = field(default_factory=dict)  # By the first op's type.
     joins: Joins = Joins.ALWAYS
     weighted: bool = False
+    int16: bool = True  # Whether LiteRT runs it on 16-bit activations.
     fixed_grid: tuple[float, int] | None = None  # Scale and zero point, for the codes 0 to 255.
     # Takes the detail and the inputs' values. Without it, the graph's own ops compute the result.
     compute: Callable[..., tf.Tensor] | None = None
@@ -59,9 +60,9 @@ def _layer(about: str, patterns: dict[str, Pattern]) -> Kind:
     return Kind(Scale.OWN, about, patterns, weighted=True)
 
 
-def _curve(about: str, fixed_grid: tuple[float, int] | None = None) -> Kind:
+def _curve(about: str, fixed_grid: tuple[float, int] | None = None, **more: Any) -> Kind:
     scale = Scale.FIXED if fixed_grid else Scale.OWN
-    return Kind(scale, about, joins=Joins.AFTER_ALL, fixed_grid=fixed_grid)
+    return Kind(scale, about, joins=Joins.AFTER_ALL, fixed_grid=fixed_grid, **more)
 
 
 def _binary(scale: Scale, about: str, op_type: str, **more: Any) -> Kind:
@@ -112,10 +113,12 @@ KINDS = {
         "Over the last axis, in any spelling: mean, subtract, L2 norm and scale",
         _on(scaling.fused_layer_norm, "Reshape"),
         Joins.AFTER_ALL,
+        int16=False,
     ),
     "l2_norm": Kind(
         Scale.FIXED,
         "As part of layer norm",
+        int16=False,
         fixed_grid=_UNIT,
         compute=lambda added, x: x * tf.math.rsqrt(tf.reduce_sum(x * x, -1, True) + added + 1e-30),
     ),
@@ -150,17 +153,19 @@ KINDS = {
         "Likewise",
         _on(activations.softmax, "LogSoftmax"),
         Joins.AFTER_ALL,
+        int16=False,
         fixed_grid=(16 / 256, 255),
     ),
     "swish": _curve("In any spelling; a sigmoid and a product"),
-    "hard_swish": _curve("In any spelling"),
+    "hard_swish": _curve("In any spelling", int16=False),
     "gelu": _curve("Exact or by tanh, in any spelling"),
-    "elu": _curve("With alpha 1"),
+    "elu": _curve("With alpha 1", int16=False),
     "leaky_relu": _curve("In any spelling"),
     "prelu": Kind(
         Scale.OWN,
         "In any spelling",
         joins=Joins.AFTER_ALL,
+        int16=False,
         compute=lambda _, x, slope: tf.where(x > 0, x, x * slope),
     ),
     "mean": Kind(
@@ -198,12 +203,14 @@ KINDS = {
         "Pixel shuffle",
         layout.shuffle_pixels,
         "DepthToSpace",
+        int16=False,
         compute=lambda block, x: tf.nn.depth_to_space(x, block),
     ),
     "space_to_depth": _moving(
         "Its inverse",
         layout.shuffle_pixels,
         "SpaceToDepth",
+        int16=False,
         compute=lambda block, x: tf.nn.space_to_depth(x, block),
     ),
     "identity": _moving(

@@ -1,6 +1,7 @@
 """Sets ranges by running the float model on data."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,17 @@ from qat.frontends.program import Program
 from qat.ranges import STATE_SIZE, summarized
 from qat.rewriters.lowering import Lowering, backend_for
 from qat.rewriters.phase import observing_phase
+from qat.rewriters.plan import Plan
 from qat.tuning.batches import as_batches
+
+CLIPPED_SHARE = 2e-7  # Of the values, at each end of a range.
+
+
+def _values_per_sample(plan: Plan) -> np.ndarray:
+    """For each range key. An unknown size counts as 1, which errs toward clipping less."""
+    tensors = {node.key: node.match.output for node in plan.nodes}
+    tensors |= {key: tensor for tensor, key, _ in plan.entrances}
+    return np.array([math.prod(n or 1 for n in tensors[key].shape[1:]) for key in plan.range_keys])
 
 
 def calibrate(program: Program, data: Any, steps: int | None) -> None:
@@ -25,23 +36,28 @@ def calibrate(program: Program, data: Any, steps: int | None) -> None:
     )
     if endless and steps is None:
         raise QatError("the dataset repeats forever; say how many batches to read with steps=")
-    keys: list[str] = []
+    plans: list[Plan] = []
 
     @tf.function(input_signature=[tf.nest.flatten(program.input_specs)])
     @tf_private.not_autographed
     def observe(inputs: list[tf.Tensor]) -> tf.Tensor:
-        plan = program.trace(inputs).plan
-        keys[:] = plan.range_keys
+        plans.append(plan := program.trace(inputs).plan)
+        keys = plan.range_keys
         phase = observing_phase(plan, tf.zeros([len(keys), STATE_SIZE]))
         return Lowering(plan, phase, backend_for(plan)).observed()
 
     batches = itertools.islice(as_batches(data, program.input_specs), steps)
     progress = tqdm(batches, "calibrating", steps, leave=False, disable=None, unit="batch")
     traced = observe.get_concrete_function()  # A graph, even if functions run eagerly.
-    seen = [traced(batch).numpy() for batch in progress]
+    seen, samples = [], 0
+    for batch in progress:
+        seen.append(traced(batch).numpy())
+        samples += batch[0].shape[0] if batch[0].shape else 1
     if not seen:
         raise QatError("the calibration data is empty")
     finite = [observed for observed in seen if np.isfinite(observed).all()]
     if not finite:
         raise QatError("every calibration batch gave NaN or infinity; check the data and weights")
-    program.ranges.write(keys, tf.constant(summarized(np.stack(finite))))
+    beyond = (samples * _values_per_sample(plans[0]) * CLIPPED_SHARE).astype(int)
+    table = summarized(np.stack(finite), beyond * (not plans[0].config.is_wide))
+    program.ranges.write(plans[0].range_keys, tf.constant(table))

@@ -4,6 +4,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 import qat
+from qat.litert.operators import EMITTERS
 from tests.helpers import (
     ONLY_AT_THE_ENDS,
     calibrated,
@@ -130,3 +131,50 @@ def test_resizing(keras, method, share, size, tmp_path):
     model = calibrated(network(keras, body, (size, size, 3)))
     assert_equals_litert(model, images(), tmp_path / "m.tflite", share)
     assert float_operators(tmp_path / "m.tflite") == ONLY_AT_THE_ENDS
+
+
+@pytest.mark.parametrize(("bits", "packed"), [(4, None), (3, True), (3, None), (4, False)])
+def test_narrow_weights_are_stored_exactly(keras, bits, packed, tmp_path):
+    model = network(keras, lambda layers, x: layers.Dense(5)(x), [7])
+    quantized = calibrated(model, x := images(shape=[7]), weight_bits=bits)
+    qat.export(quantized, path := tmp_path / "m.tflite", packed=packed)
+    file = read_litert(path)
+    (tensor,) = (t for t in file.subgraphs[0].tensors if t.name.endswith(b"/kernel"))
+    stored, kernel = file.buffers[tensor.buffer].data, model.get_weights()[0].T
+    assert len(stored) == (18 if packed or (packed is None and bits == 4) else 35)
+    codes = (
+        np.column_stack([stored << 4, stored]).view(np.int8) >> 4
+        if len(stored) == 18
+        else stored.view(np.int8)
+    )
+    expected = np.rint(kernel / np.abs(kernel).max(1, keepdims=True) * (2 ** (bits - 1) - 1))
+    np.testing.assert_array_equal(codes.ravel()[:35], expected.ravel())
+    np.testing.assert_allclose(run_litert(path, x)[0], quantized(x), atol=0.03)
+
+
+def test_16_bit_activations(keras, tmp_path):
+    def body(layers, x):
+        x = layers.Add()([conv(layers, x, activation="swish"), conv(layers, x, activation="relu")])
+        return layers.Dense(3, "softmax")(layers.ELU(name="elu")(layers.MaxPool2D()(x)))
+
+    model, path, x = network(keras, body), tmp_path / "m.tflite", images()
+    errors = {}
+    for bits in (8, 16):
+        quantized = qat.quantize_model(model, activation_bits=bits)
+        floats = [(row.path, row.note) for row in qat.plan(quantized) if not row.quantized]
+        fit(quantized, x, model(x), optimizer=keras.optimizers.SGD(0.0))
+        qat.export(quantized, path)
+        errors[bits] = np.abs(run_litert(path, x)[0] - model(x)).mean()
+    assert floats == [("elu", "LiteRT has no 16-bit form of it")]
+    assert errors[16] < errors[8] / 3
+    np.testing.assert_allclose(run_litert(path, x)[0], quantized(x), atol=1e-3)
+
+
+def test_a_file_that_differs_is_never_written(keras, tmp_path, monkeypatch):
+    (path := tmp_path / "m.tflite").write_bytes(b"earlier")
+    monkeypatch.setitem(EMITTERS, "add", EMITTERS["subtract"])
+    with pytest.raises(
+        qat.QatError, match=r"differs from the trained one, first in residual \(add"
+    ):
+        qat.export(calibrated(small_net(keras)), path)
+    assert path.read_bytes() == b"earlier"

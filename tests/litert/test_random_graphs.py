@@ -20,6 +20,6 @@ def test_each_op_is_within_a_step_in_litert(seed, per_channel, weight_bits, acti
     )
     qat.calibrate(quantized, x)
     quantized.qat_step.assign(1)
-    differences = exported(quantized.qat_program(), sample=x).differences
+    differences = exported(quantized.qat_program(), sample=[x]).differences
     assert len(differences) > 3
     assert max(difference.steps for difference in differences) <= 1

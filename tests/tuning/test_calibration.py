@@ -22,11 +22,11 @@ def conv(keras):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_range_is_the_mean_of_the_float_models_extremes(keras, form):
+def test_a_range_covers_the_float_models_extremes(keras, form):
     model = conv(keras)
     y = model(X).numpy().reshape(2, -1)
     state = ranges(calibrated(model, FORMS[form]()))["conv2d/kernel/output"]
-    np.testing.assert_allclose(state[:3], [y.min(1).mean(), y.max(1).mean(), 2], rtol=1e-5)
+    np.testing.assert_allclose(state[:3], [y.min(), y.max(), 2], rtol=1e-5)
 
 
 def test_several_inputs_by_position_or_by_name(keras):

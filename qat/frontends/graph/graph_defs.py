@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf import message, text_format
 
-from qat.errors import QatError
+from qat.errors import QatError, first_line
 
 LARGEST_FILE = 2**31 - 1  # Protocol buffers' own limit.
 
@@ -25,8 +25,9 @@ def read_proto(path: str | os.PathLike[str], proto: Any) -> Any:
         proto.ParseFromString(content)
         return proto
     except (tf.errors.OpError, message.Error, text_format.Error, ValueError, TypeError) as error:
-        reason = str(getattr(error, "message", error))[:200]  # A parser quotes its whole line.
-        raise QatError(f"cannot read {name} as a {type(proto).__name__}: {reason}") from None
+        raise QatError(
+            f"cannot read {name} as a {type(proto).__name__}: {first_line(error)}"
+        ) from None
 
 
 def node_name(tensor_name: str) -> str:
@@ -61,10 +62,14 @@ def extract(source: Any, nodes: Mapping[str, Any], outputs: Iterable[str]) -> An
     return result
 
 
+def import_into_current(graph_def: Any, feeds: Mapping[str, tf.Tensor], wanted: list[str]) -> Any:
+    try:
+        return tf.graph_util.import_graph_def(graph_def, feeds, wanted or None, name="")
+    except (ValueError, tf.errors.OpError) as error:
+        raise QatError(f"TensorFlow cannot load the graph: {first_line(error)}") from None
+
+
 def imported(graph_def: Any) -> tf.Graph:
     with tf.Graph().as_default() as graph:
-        try:
-            tf.graph_util.import_graph_def(graph_def, name="")
-        except (ValueError, tf.errors.OpError) as error:
-            raise QatError(f"TensorFlow cannot load the graph: {error}") from None
+        import_into_current(graph_def, {}, [])
     return graph

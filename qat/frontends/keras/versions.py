@@ -80,6 +80,12 @@ class Keras:
         """A nest of things with a shape and a dtype, or None if the model does not know."""
         raise NotImplementedError
 
+    def safe_mode(self) -> Any:
+        """Inside it, loading runs no code from the file, whatever its format."""
+        return importlib.import_module(
+            f"{self.package}.src.saving.serialization_lib"
+        ).SafeModeScope()
+
     def forget_traces(self, model: Any) -> None:
         model.train_function = model.test_function = model.predict_function = None
 
@@ -169,6 +175,8 @@ class TfKeras(Keras):
     def copy_own_state(self, source: Any, target: Any) -> None:
         if len(source._callable_losses) != len(target._callable_losses):
             raise ValueError(f"{source.name} has losses or regularizers that its config does not")
+        if getattr(source, "synchronized", False):  # A batch norm's config forgets it.
+            target.synchronized, target.fused = True, False
         super().copy_own_state(source, target)
 
     def call_losses(self, layer: Any) -> list[tf.Tensor]:

@@ -7,13 +7,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 import tensorflow as tf
 
+from qat.grid import Grid
 from qat.kernels.interface import UNBOUNDED, Bounds
 from qat.rewriters.dataflow import Dataflow, constant
 from qat.rewriters.match import Match, single
 from qat.rewriters.patterns.expressions import PROBE, Expressions, same
 from qat.rewriters.patterns.operands import other_operand, past_identities
 
-CLAMPS = ("Relu", "Relu6", "Minimum", "Maximum", "ClipByValue")
+CLAMPS = (
+    "Relu",
+    "Relu6",
+    "Minimum",
+    "Maximum",
+    "ClipByValue",
+    "FakeQuantWithMinMaxVars",
+    "FakeQuantWithMinMaxArgs",
+)
 _FUNCTIONS: dict[tuple[str, float], Callable[[tf.Tensor], tf.Tensor]] = {
     ("sigmoid", 0): tf.sigmoid,
     ("tanh", 0): tf.tanh,
@@ -32,14 +41,19 @@ class Curve:
     kind: str
     setting: float = 0  # A leaky ReLU's slope, or 1 for the GELU that is approximated by tanh.
 
-    def __call__(self, x: tf.Tensor, active: tf.Tensor) -> tf.Tensor:
+    def __call__(self, x: tf.Tensor, target: Grid) -> tf.Tensor:
         if self.kind == "leaky_relu":
             return tf.nn.leaky_relu(x, self.setting)
         if self.kind != "swish":
             return _FUNCTIONS[self.kind, self.setting](x)
-        gate = tf.sigmoid(x)  # The device rounds it, as it does any sigmoid.
+        gate = tf.sigmoid(x)  # The device rounds it, which shows only at 8 bits.
         rounded = tf.minimum(tf.math.rint(gate * 256), 255) / 256
-        return x * (gate + tf.stop_gradient(tf.where(active, rounded - gate, 0.0)))
+        return x * (
+            gate
+            + tf.stop_gradient(
+                tf.where(target.active & (target.top_code < 256), rounded - gate, 0.0)
+            )
+        )
 
 
 @functools.cache
@@ -84,8 +98,12 @@ def curve(op: tf.Operation, expressions: Expressions) -> Match | None:
 def _bounds(op: tf.Operation, x: tf.Tensor) -> Bounds | None:
     if op.type in ("Relu", "Relu6"):
         return Bounds(0.0, 6.0) if op.type == "Relu6" else Bounds(0.0)
-    limits = op.inputs[1:] if op.type == "ClipByValue" else [other_operand(op, x)]
-    values = [constant(limit) for limit in limits]
+    if op.type.startswith("FakeQuant") and op.get_attr("num_bits") < 8:
+        return None  # Only at 8 bits does our own rounding stand in for it.
+    limits = [other_operand(op, x)] if op.type in ("Minimum", "Maximum") else op.inputs[1:]
+    values = [constant(limit) for limit in limits] or [
+        np.array(op.get_attr(n)) for n in ("min", "max")
+    ]
     if any(value is None or value.size != 1 or value.ndim > 1 for value in values):
         return None
     numbers = [float(value.item()) for value in values]

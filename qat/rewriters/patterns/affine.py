@@ -59,6 +59,11 @@ def normalises(steps: Sequence[Step]) -> bool:
     return any(op.type in ("Sqrt", "Rsqrt") for op in reachable(starts, producers))
 
 
+def in_network(op: tf.Operation, steps: Sequence[Step], flow: Dataflow) -> bool:
+    operands = (step.operand for step in steps if tf.is_tensor(step.operand))
+    return flow.in_network(op) and not any(flow.decodes(op, operand) for operand in operands)
+
+
 def folded(steps: Sequence[Step], gain: tf.Tensor, offset: tf.Tensor) -> tuple[tf.Tensor, ...]:
     """The gain and offset of `x * gain + offset` followed by the steps, whose operands are flat."""
     for action, operand in steps:

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from qat.rewriters.dataflow import VARIABLE_OPS, Dataflow, producers, reachable
-from qat.rewriters.match import Match, require
+from qat.rewriters.dataflow import Dataflow, is_learned
+from qat.rewriters.match import AFTER_THE_NETWORK, Match, require
 from qat.rewriters.patterns.activations import with_clamps
 from qat.rewriters.patterns.operands import past_identities
 
@@ -17,12 +17,9 @@ KINDS = {
 }
 
 
-def _is_learned(tensor: tf.Tensor) -> bool:
-    return any(op.type in VARIABLE_OPS for op in reachable([tensor.op], producers))
-
-
 def binary(op: tf.Operation, flow: Dataflow) -> Match:
     require(not any(map(flow.is_noise, op.inputs)), "one operand is random")
+    require(not any(flow.decodes(op, tensor) for tensor in op.inputs), AFTER_THE_NETWORK)
     match = Match(KINDS[op.type], tuple(op.inputs), (op,))
     if match.kind in ("minimum", "maximum"):
         return match
@@ -30,5 +27,5 @@ def binary(op: tf.Operation, flow: Dataflow) -> Match:
         past_identities(match, flow).output, "Softmax"
     ):
         others = [tensor for tensor in op.inputs if not flow.is_activation(tensor)]
-        require(all(map(_is_learned, others)), "it adds a mask, whose huge values fit no grid")
+        require(all(map(is_learned, others)), "it adds a mask, whose huge values fit no grid")
     return with_clamps(match, flow)

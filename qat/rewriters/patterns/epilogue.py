@@ -98,7 +98,11 @@ def _with_step(match: Match, axes: tuple[int, ...], flow: Dataflow) -> Match | N
     if bare and is_bias and steps[0].operand.shape.num_elements() == linear.channels:
         return match.extended(op, detail=replace(linear, bias=steps[0].operand))
     normalises = affine.normalises(steps)
-    if not (normalises or "batch_norm" in (match.kind, *match.fused) or flow.in_network(op)):
+    if not (
+        normalises
+        or {"batch_norm", "layer_norm"} & {match.kind, *match.fused}
+        or affine.in_network(op, steps, flow)
+    ):
         return None
     if normalises and match.kind == "scale":
         match = replace(match, kind="batch_norm")

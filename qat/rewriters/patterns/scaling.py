@@ -12,7 +12,7 @@ import tensorflow as tf
 from qat.kernels.interface import Convolution
 from qat.rewriters import views
 from qat.rewriters.dataflow import Dataflow
-from qat.rewriters.match import Match, Refused
+from qat.rewriters.match import AFTER_THE_NETWORK, Match, Refused, require
 from qat.rewriters.patterns import affine, normalization
 from qat.rewriters.patterns.activations import with_clamps
 from qat.rewriters.patterns.affine import Step
@@ -73,7 +73,11 @@ def scale(op: tf.Operation, flow: Dataflow) -> Match | None:
         if steps := affine.steps_of(op, x, [axis], flow):
             kind = "batch_norm" if affine.normalises(steps) else "scale"
             if match := _scaling(kind, x, (op,), axis, steps=tuple(steps)):
-                options.append(with_epilogue(match, flow))
+                match = with_epilogue(match, flow)
+                require(
+                    match.kind != "scale" or affine.in_network(op, steps, flow), AFTER_THE_NETWORK
+                )
+                options.append(match)
     return max(options, key=lambda match: len(match.ops), default=None)
 
 
