@@ -14,6 +14,7 @@ import tensorflow as tf
 from qat.frontends.pieces import cut
 from qat.frontends.program import Program
 from qat.grid import Grid, weight_grid
+from qat.rewriters.dataflow import producers, reachable
 from qat.rewriters.lowering import Lowering, backend_for
 from qat.rewriters.patterns.epilogue import Linear
 from qat.rewriters.phase import grids, observing_phase
@@ -42,11 +43,12 @@ def _rounding_error(values: tf.Tensor, grid: Grid) -> tf.Tensor:
 
 def _results(plan: Plan) -> list[tf.Tensor]:
     """The last integer tensors, but for probabilities, whose logits say more."""
-    nodes = [n for n in plan.nodes if not (n.final and KINDS[n.match.kind].scale is Scale.FIXED)]
-    fixed = {name for name, quantizer in plan.quantizers.items() if quantizer.fixed}
-    nodes = [n for n in nodes if not (n.final and n.match.output.name in fixed)]
-    read = {tensor.name for node in nodes for tensor in node.match.inputs}
-    return [n.match.output for n in nodes if n.final and n.match.output.name not in read]
+    kernels = [node.match for node in plan.layers if KINDS[node.match.kind].weighted]
+    inner = set(reachable((tensor.op for match in kernels for tensor in match.inputs), producers))
+    last = [node.match for node in plan.layers if node.match.ops[-1] not in inner]
+    last = [match for match in last if not plan.quantizers[match.output.name].fixed]
+    read = {tensor.name for match in last for tensor in match.inputs}
+    return [match.output for match in last if match.output.name not in read]
 
 
 def _weight_errors(node: Node, squares: tf.Tensor, values: dict, input_scale: tf.Tensor) -> dict:
