@@ -29,6 +29,7 @@ class Result:
     first_step: float  # Seconds from `clock.start()`.
     loaded_mb: float  # Peak resident memory at `clock.start()`.
     peak_mb: float = 0.0
+    extra: object = None
     steps: list[float] = field(default_factory=list)
 
     @property
@@ -45,6 +46,7 @@ class Clock:
 
     def __init__(self, parent: Connection) -> None:
         self._parent, self._steps = parent, 0
+        self.extra: Callable[[], object] = lambda: None  # Runs once, after the memory is read.
 
     def start(self) -> None:
         self._loaded_mb, self._since = _peak_mb(), time.perf_counter()
@@ -58,7 +60,8 @@ class Clock:
         if self._steps > WARM_UP_STEPS and turn_step != 1:
             self._result.steps.append(seconds)
         if self._steps >= WARM_UP_STEPS and turn_step == 0:
-            self._result.peak_mb = _peak_mb()
+            if self._steps == WARM_UP_STEPS:
+                self._result.peak_mb, self._result.extra = _peak_mb(), self.extra()
             self._parent.send(self._result)
             self._parent.recv()
         self._since = time.perf_counter()

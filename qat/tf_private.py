@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.eager import record, tape
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import (
@@ -92,6 +94,38 @@ def record_on_tapes(
 def leave_strategy() -> None:
     """For the rest of the function that is being traced."""
     tf.compat.v1.get_default_graph()._distribution_strategy_stack = []
+
+
+def optimization_barrier(*tensors: tf.Tensor) -> list[tf.Tensor]:
+    """XLA computes all of these before it reads any, and does not compute them again."""
+    results = xla.optimization_barrier(*tensors)
+    for result, tensor in zip(results, tensors, strict=True):
+        result.set_shape(tensor.shape)
+    return results
+
+
+def widening_product(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    axes = xla_data_pb2.DotDimensionNumbers(
+        lhs_contracting_dimensions=[x.shape.rank - 1], rhs_contracting_dimensions=[0]
+    )
+    return xla.dot_general(x, matrix, axes, preferred_element_type=tf.float32, use_v2=True)
+
+
+def widening_convolution(x: tf.Tensor, kernel: tf.Tensor, *geometry: Any) -> tf.Tensor:
+    """`geometry` is the strides, paddings, input dilations, kernel dilations and number of groups."""
+    axes = xla_data_pb2.ConvolutionDimensionNumbers(
+        input_feature_dimension=3,
+        input_spatial_dimensions=[1, 2],
+        kernel_spatial_dimensions=[0, 1],
+        kernel_input_feature_dimension=2,
+        kernel_output_feature_dimension=3,
+        output_feature_dimension=3,
+        output_spatial_dimensions=[1, 2],
+    )
+    *window, groups = geometry
+    return xla.conv(
+        x, kernel, *window, axes, groups, preferred_element_type=tf.float32, use_v2=True
+    )
 
 
 def is_registered(op_type: str) -> bool:

@@ -14,7 +14,7 @@ from qat.frontends.pieces import cut
 from qat.frontends.program import Program
 from qat.litert.running import Runner, real_values
 from qat.litert.writer import Written
-from qat.rewriters.lowering import Lowering, backend_for
+from qat.rewriters.lowering import Lowering, backends_for
 from qat.rewriters.phase import observing_phase
 from qat.rewriters.values import Value
 from qat.tuning.data_files import DataFile
@@ -122,7 +122,7 @@ def tensor_errors(
 
     with wrapped.graph.as_default():
         phase = observing_phase(traced.plan, tf.zeros([len(traced.plan.range_keys), 4]))
-        Lowering(traced.plan, phase, backend_for(traced.plan), watch=watch)
+        Lowering(traced.plan, phase, backends_for(traced.plan, exact_floats=True), watch=watch)
     expect = cut(wrapped, wrapped.inputs[: len(batches[0])], floats)
     run, squares = (
         real_values(written.content, written.integers),

@@ -15,7 +15,7 @@ from qat.frontends.pieces import cut
 from qat.frontends.program import Program
 from qat.grid import Grid, weight_grid
 from qat.rewriters.dataflow import producers, reachable
-from qat.rewriters.lowering import Lowering, backend_for
+from qat.rewriters.lowering import Lowering, backends_for
 from qat.rewriters.patterns.epilogue import Linear
 from qat.rewriters.phase import grids, observing_phase
 from qat.rewriters.plan import Node, Plan
@@ -77,12 +77,12 @@ def measure(program: Program, batches: Iterable[Sequence[np.ndarray]]) -> Sensit
 
     def watch(tensor: tf.Tensor, value: Value) -> Value:
         floats[tensor.name] = tf.identity(value.floats)
-        return Value(backend, value.shape, value.grid, floats[tensor.name])
+        return Value(value.shape, value.grid, floats[tensor.name])
 
     ranges = program.ranges.read(plan.range_keys).numpy()
     with wrapped.graph.as_default():
         table = tf.constant(ranges)
-        backend, real = backend_for(plan), grids(plan, table, True)
+        backend, real = backends_for(plan, exact_floats=True), grids(plan, table, True)
         Lowering(plan, observing_phase(plan, table), backend, watch=watch)
         results = [floats[tensor.name] for tensor in _results(plan)]
         seed = tf.compat.v1.placeholder(tf.int32, [])

@@ -15,9 +15,10 @@ from qat.errors import QatError
 from qat.frontends import sparsity
 from qat.frontends.inlining import functions_inlined
 from qat.kernels.choice import stock_ops_only
+from qat.kernels.gradients import with_gradient
 from qat.ranges import NO_RANGES, Ranges, across_replicas
 from qat.rewriters.dataflow import Dataflow, needed_for
-from qat.rewriters.lowering import Lowering, backend_for
+from qat.rewriters.lowering import Lowering, backends_for
 from qat.rewriters.phase import inference_phase, training_phase
 from qat.rewriters.plan import Plan
 
@@ -68,15 +69,11 @@ def after_backward(
 ) -> list[tf.Tensor]:
     """Copies of `tensors` whose gradient also runs `action`, which a forward pass never does."""
 
-    @tf.custom_gradient
-    def identity(*values: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
-        def backward(*gradients: tf.Tensor) -> list[tf.Tensor]:
-            with tf.control_dependencies(action()):
-                return [None if g is None else tf.identity(g) for g in gradients]
+    def backward(*gradients: tf.Tensor) -> list[tf.Tensor]:
+        with tf.control_dependencies(action()):
+            return [None if g is None else tf.identity(g) for g in gradients]
 
-        return list(values), backward
-
-    return tf.nest.flatten(identity(*tensors))
+    return with_gradient(tensors, tensors, backward)
 
 
 def _from_outside(region: list[tf.Operation], results: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -132,7 +129,7 @@ class Rewriter:
             sources = _from_outside(region, list(old.values()))
             for_export = not self.training and tf_private.is_making_concrete()
             with tf.name_scope("qat"), stock_ops_only(for_export):
-                lowering = Lowering(plan, phase, backend_for(plan), list(old.values()))
+                lowering = Lowering(plan, phase, backends_for(plan), list(old.values()))
             new = [lowering.resolve(tensor) for tensor in old.values()]
             if self.training:
                 observed = across_replicas(lowering.observed())

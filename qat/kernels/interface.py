@@ -1,6 +1,7 @@
 """What both backends take and return."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -87,6 +88,20 @@ class Edge(NamedTuple):
 
     data: Any
     grid: Grid
+    shape: tf.TensorShape = None  # As far as it is known, for data that does not tell.
+
+
+def common_grid(edges: Sequence[Edge]) -> Grid:
+    """Of edges on one grid. It keeps a NaN that any of them carries."""
+    if len(edges) == 1:
+        return edges[0].grid
+    return Grid(tf.reduce_max([edge.grid.packed for edge in edges], 0))
+
+
+class Formula(Protocol):
+    """An op on real values. Equal formulas share a trace, so it must be hashable."""
+
+    def __call__(self, target: Grid, *values: tf.Tensor) -> tf.Tensor: ...
 
 
 class Rounded(NamedTuple):
@@ -109,6 +124,18 @@ class Backend(Protocol):
     def dequantize(self, x: Edge) -> tf.Tensor: ...
 
     def add(self, a: Edge, b: Edge, target: Grid, bounds: Bounds) -> Rounded: ...
+
+    def apply(
+        self, formula: Formula, inputs: Sequence[Edge], target: Grid, bounds: Bounds = UNBOUNDED
+    ) -> Rounded: ...
+
+    def move(
+        self,
+        inputs: Sequence[Edge],
+        forward: Callable[..., tf.Tensor],
+        backward: Callable[[tf.Tensor], Sequence[tf.Tensor]],
+    ) -> Edge:
+        """Rearranges data on one grid. `forward` must also work on an empty first axis."""
 
     def max_pool(self, x: Edge, window: Window) -> Edge:
         """For windows of up to LARGEST_WINDOW positions."""

@@ -7,17 +7,23 @@ from typing import Any
 import tensorflow as tf
 
 from qat.grid import Grid
-from qat.kernels import library
+from qat.kernels import arithmetic, library
+from qat.kernels.arithmetic import Rounding
+from qat.kernels.formulas import Curve, Mean, Product
+from qat.kernels.gradients import with_gradient
 from qat.kernels.interface import (
     UNBOUNDED,
     Bounds,
     Convolution,
     Edge,
+    Formula,
     Layer,
     LayerOutput,
     Rounded,
     Window,
+    common_grid,
 )
+from qat.kernels.staging import staged
 
 _CARRIER, _SAVED = 2, 5  # Among an op's outputs.
 
@@ -27,18 +33,70 @@ def _ops() -> Any:
 
 
 def _rounded(outputs: Sequence[tf.Tensor]) -> Rounded:
+    outputs[3].set_shape([4])
     return Rounded(Edge(outputs[:3], Grid(outputs[3])), outputs[4])
 
 
+def _tables(
+    curve: Curve, values: tf.Tensor, source: tf.Tensor, target: tf.Tensor
+) -> list[tf.Tensor]:
+    """The results and slopes for all codes, and for the values of an inactive grid."""
+    before, after = Grid(source), Grid(target)
+    levels = (tf.range(256.0) - before.zero_point) * before.scale
+    by_code, by_value = curve(after, levels), curve.smooth(values)
+    passes = arithmetic.quantized(Rounding(UNBOUNDED, tf.float32), by_code, target).saved
+    code_slopes = tf.where(passes, tf.gradients(by_code, levels)[0], 0.0)
+    return [by_code, code_slopes, by_value * before.scale, tf.gradients(by_value, values)[0]]
+
+
+def _are_gains(small: Edge, x: Edge) -> bool:
+    """Whether `small` has one number for each image and channel of `x`."""
+    known = x.shape.rank == 4 and x.shape[3] and x.shape[1:3] != [1, 1]
+    return bool(known) and small.shape == [x.shape[0], 1, 1, x.shape[3]]
+
+
+@dataclasses.dataclass(frozen=True)
 class Native:
-    def __init__(self, gradient_dtype: str) -> None:
-        self._gradient_dtype = tf.as_dtype(gradient_dtype)
+    gradient_dtype: tf.DType
 
     def quantize(self, values: tf.Tensor, target: Grid, bounds: Bounds = UNBOUNDED) -> Rounded:
-        return _rounded(_ops().qat_quantize(values, target.packed, *bounds, self._gradient_dtype))
+        return _rounded(_ops().qat_quantize(values, target.packed, *bounds, self.gradient_dtype))
 
     def dequantize(self, x: Edge) -> tf.Tensor:
-        return _ops().qat_dequantize(*x.data, x.grid.packed)
+        values = _ops().qat_dequantize(*x.data, x.grid.packed)
+        values.set_shape(x.shape)
+        return values
+
+    def apply(
+        self, formula: Formula, inputs: Sequence[Edge], target: Grid, bounds: Bounds = UNBOUNDED
+    ) -> Rounded:
+        x, last = inputs[0], inputs[-1]
+        if isinstance(formula, Curve):
+            return self._look_up(formula, x, target)
+        if isinstance(formula, Product) and (_are_gains(x, last) or _are_gains(last, x)):
+            x, small = (x, last) if _are_gains(last, x) else (last, x)
+            gains = tf.reshape(self.dequantize(small), [-1, x.shape[3]])
+            return _rounded(_ops().qat_gate(*x.data, x.grid.packed, gains, target.packed, *bounds))
+        if isinstance(formula, Mean) and formula.axes == (1, 2) and x.shape.rank == 4:
+            means = _ops().qat_pixel_means(*x.data, x.grid.packed).means
+            return self.quantize(
+                means[:, None, None] if formula.keep_dims else means, target, bounds
+            )
+        return self.quantize(formula(target, *map(self.dequantize, inputs)), target, bounds)
+
+    def _look_up(self, curve: Curve, x: Edge, target: Grid) -> Rounded:
+        values = tf.stop_gradient(x.data[1])
+        values.set_shape([None] * x.shape.rank)
+        tables = map(tf.stop_gradient, staged(_tables, curve, values, x.grid.packed, target.packed))
+        return _rounded(
+            _ops().qat_look_up(*x.data, x.grid.packed, *tables, target.packed, *UNBOUNDED)
+        )
+
+    def move(self, inputs: Sequence[Edge], forward: Any, backward: Any) -> Edge:
+        codes, values, carriers = zip(*(x.data for x in inputs), strict=True)
+        (carrier,) = with_gradient(carriers[:1], carriers, backward)
+        moved = forward(*codes), tf.stop_gradient(forward(*values)), carrier
+        return Edge(moved, common_grid(inputs))
 
     def add(self, a: Edge, b: Edge, target: Grid, bounds: Bounds) -> Rounded:
         addends = (*a.data, a.grid.packed, *b.data, b.grid.packed)
@@ -104,6 +162,29 @@ def _add_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | N
     return [None, None, passed, None, None, None, passed, None, None]
 
 
+@tf.RegisterGradient("QatLookUp")
+def _look_up_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
+    codes, _, _, grid, _, code_slopes, _, value_slopes, _ = op.inputs
+    carried = _ops().qat_look_up_gradient(
+        codes, value_slopes, gradients[_CARRIER], grid, code_slopes
+    )
+    return [None, None, carried, *[None] * 6]
+
+
+@tf.RegisterGradient("QatPixelMeans")
+def _pixel_means_gradient(op: tf.Operation, gradient: tf.Tensor, _: Any) -> list[tf.Tensor | None]:
+    shape = op.outputs[1]
+    each = tf.cast(gradient / tf.cast(shape[1] * shape[2], tf.float32), op.get_attr("G"))
+    return [None, None, tf.broadcast_to(each[:, None, None], shape), None]
+
+
+@tf.RegisterGradient("QatGate")
+def _gate_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
+    gains = op.inputs[4]
+    carried, by_gains = _ops().qat_gate_gradient(gradients[_CARRIER], op.outputs[_SAVED], gains)
+    return [None, None, carried, None, _shaped_like(gains, by_gains), None]
+
+
 @tf.RegisterGradient("QatMaxPool")
 def _max_pool_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
     codes, values, _, grid = op.inputs
@@ -148,5 +229,5 @@ def _no_second_order(op: tf.Operation, *gradients: tf.Tensor) -> None:
     raise LookupError("the native op has no second-order gradient; use backend='portable'")
 
 
-for _name in ("QatPassGradient", "QatLayerGradient", "QatMaxPoolGradient"):
-    tf.RegisterGradient(_name)(_no_second_order)
+for _name in ("Pass", "LookUp", "Gate", "Layer", "MaxPool"):
+    tf.RegisterGradient(f"Qat{_name}Gradient")(_no_second_order)

@@ -1,115 +1,126 @@
-"""The quantized ops in stock TensorFlow: the definition that the native ops are tested against.
+"""The quantized ops in stock TensorFlow, with hand-written gradients that keep compact tensors.
 
-An edge's data is a float32 tensor of codes less their zero point. No op branches on the phase:
-an inactive grid has scale 1, and selects the unrounded values. Unlike the native ops, these
-also take a mix of active and inactive grids.
+An edge's data is a tensor of codes less their zero point. Unlike the native ops, these also take a
+mix of active and inactive grids.
 """
 
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from qat.grid import Grid, weight_grid
+from qat import tf_private
+from qat.grid import Grid
+from qat.kernels import arithmetic
+from qat.kernels.arithmetic import LayerSettings, Result, Rounding
+from qat.kernels.gradients import with_gradient
 from qat.kernels.interface import (
     UNBOUNDED,
     Bounds,
     Convolution,
     Edge,
+    Formula,
     Layer,
     LayerOutput,
     Rounded,
     Window,
+    common_grid,
 )
-from qat.kernels.shared_functions import shared
-from qat.kernels.stock_convolution import convolve, pad
+from qat.kernels.staging import Imported, staged
+from qat.kernels.stock_convolution import convolve, convolve_gradients, pad
 
 
-def _with_gradient_of(surrogate: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    return tf.stop_gradient(value) + (surrogate - tf.stop_gradient(surrogate))
+class Xla(enum.Enum):
+    """What XLA compiles."""
+
+    NOTHING = enum.auto()
+    ELEMENTWISE = enum.auto()  # On a CPU, TensorFlow's own convolutions are faster than XLA's.
+    EACH_OP = enum.auto()
+    CALLER = enum.auto()  # The function that is being traced, as a whole.
 
 
-def _divide(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    """In float32, a compiler may multiply by a constant's reciprocal, which is one bit off."""
-    return tf.cast(tf.cast(a, tf.float64) / tf.cast(b, tf.float64), tf.float32)
-
-
-def _round(steps: tf.Tensor, packed: tf.Tensor, bounds: Bounds) -> tuple[tf.Tensor, ...]:
-    """Applies the activation function to values in units of the grid's scale, and rounds."""
-    fixed, target = tf.stop_gradient(steps), Grid(packed)
-    low, high = bounds.low / target.scale, bounds.high / target.scale
-    clamped = tf.clip_by_value(fixed, low, high)
-    code = tf.math.rint(clamped)
-    clipped = tf.clip_by_value(code, -target.zero_point, target.top_code - target.zero_point)
-    passes = (fixed > low) & (fixed < high) & (tf.equal(code, clipped) | ~target.active)
-    zero = steps - fixed  # Carries the gradient, and is NaN where `steps` is not finite.
-    data = tf.where(target.active, clipped, clamped) + tf.where(passes, zero, 0.0)
-    grid = target.stretched(1 + tf.reduce_sum(tf.stop_gradient(zero)))
-    extremes = [tf.minimum(tf.reduce_min(clamped), 0), tf.maximum(tf.reduce_max(clamped), 0)]
-    return data, grid.packed, tf.stack(extremes) * grid.scale
-
-
-class _Terms(NamedTuple):
-    """What a layer's parameters come to. All but the codes are per channel."""
-
-    codes: tf.Tensor
-    unit: tf.Tensor  # The real value of 1 in the accumulator.
-    factor: tf.Tensor  # This and the next fold in the moving statistics.
-    offset: tf.Tensor
-    sign: tf.Tensor  # This and the next two are the device's epilogue.
-    bias_codes: tf.Tensor
-    multiplier: tf.Tensor
-
-
-def _terms(parameters: dict[str, Any], source: tf.Tensor, target: tf.Tensor) -> _Terms:
-    """Takes a Layer's fields, with the kernel by channel, and packed grids."""
-    layer, before, after = Layer(Convolution(), **parameters), Grid(source), Grid(target)
-    kernel, folded = layer.kernel, layer.folded()
-    weights = weight_grid(kernel, folded, before.scale, layer.weight_bits, layer.per_channel)
-    rounding = before.active | after.active
-    step = tf.where(rounding, weights.step, 1.0)
-    return _Terms(
-        _with_gradient_of(kernel / step, tf.where(rounding, weights.codes(kernel), kernel)),
-        before.scale * step,
-        tf.cast(folded.factor, tf.float32),
-        tf.cast(folded.bias, tf.float32),
-        weights.sign,
-        weights.bias_codes(folded, before.scale),
-        _divide(before.scale * weights.scale, after.scale),
-    )
-
-
+@dataclass(frozen=True)
 class Portable:
-    def __init__(self, share_functions: bool = False) -> None:
-        """Shared functions make a large TF1 graph several times smaller, and quicker to build."""
-        wrap = shared if share_functions else lambda function: function
-        self._terms, self._rounding = wrap(_terms), wrap(_round)
+    xla: Xla = Xla.NOTHING
+    gradient_dtype: tf.DType = tf.float32
+    # Edges in bfloat16, which holds 8-bit codes exactly, but not the floats of an inactive grid.
+    narrow: bool = False
+    imported: Imported | None = None  # For a TF1 eval graph, which needs no gradient.
 
-    def _round(self, steps: tf.Tensor, target: Grid, bounds: Bounds) -> Rounded:
-        data, packed, observed = self._rounding(steps, target.packed, bounds)
-        data.set_shape(steps.shape)
-        return Rounded(Edge(tf.identity(data, "codes"), Grid(packed)), observed)
+    @property
+    def _convolves_in_xla(self) -> bool:
+        return self.xla in (Xla.EACH_OP, Xla.CALLER)
+
+    def _rounding(self, bounds: Bounds) -> Rounding:
+        return Rounding(
+            bounds, tf.bfloat16 if self.narrow and self._convolves_in_xla else tf.float32
+        )
+
+    def _run(self, function: Callable[..., Any], settings: Any, *tensors: Any) -> Any:
+        if self.imported:
+            return self.imported(function, settings, *tensors)
+        compiled = self.xla in (Xla.ELEMENTWISE, Xla.EACH_OP)
+        return staged(function, settings, *tensors, compiled=compiled)
+
+    def _run_layer(self, function: Callable[..., Any], plan: "_LayerPlan", *tensors: Any) -> Any:
+        if self.xla is not Xla.EACH_OP:
+            return function(plan, *tensors)
+        inside = plan._replace(backend=Portable(Xla.CALLER, self.gradient_dtype, self.narrow))
+        return staged(function, inside, *tensors, compiled=True, any_size=False)
+
+    def _kept(self, result: Result) -> Result:
+        """Without the barrier, XLA may keep the float32 values instead, and derive these later."""
+        if self.xla is not Xla.CALLER or self.gradient_dtype == tf.float32 or result.saved is None:
+            return result
+        data, saved = tf_private.optimization_barrier(result.data, result.saved)
+        return result._replace(data=data, saved=saved)
+
+    def _rounded(
+        self, result: Result, shape: Any, inputs: Sequence[tf.Tensor], backward: Any
+    ) -> Rounded:
+        result.data.set_shape(shape)
+        data = result.data if self.imported else with_gradient([result.data], inputs, backward)[0]
+        grid, observed = map(tf.stop_gradient, (result.grid, result.observed))
+        return Rounded(Edge(tf.identity(data, "codes"), Grid(grid)), observed)
+
+    def _linear(
+        self, result: Result, inputs: Sequence[tf.Tensor], scales: Sequence[Any], target: Grid
+    ) -> Rounded:
+        result = self._kept(result)
+
+        def backward(gradient: tf.Tensor) -> list[tf.Tensor]:
+            arguments = gradient, result.saved, list(scales), target.packed
+            return _shaped(self._run(arithmetic.passed, inputs[0].dtype, *arguments), inputs)
+
+        return self._rounded(result, inputs[0].shape, inputs, backward)
 
     def quantize(self, values: tf.Tensor, target: Grid, bounds: Bounds = UNBOUNDED) -> Rounded:
-        return self._round(values * (1 / target.scale), target, bounds)
+        result = self._run(arithmetic.quantized, self._rounding(bounds), values, target.packed)
+        return self._linear(result, [values], [1.0], target)
 
     def dequantize(self, x: Edge) -> tf.Tensor:
-        return x.data * x.grid.scale
+        return tf.cast(x.data, tf.float32) * x.grid.scale
 
     def add(self, a: Edge, b: Edge, target: Grid, bounds: Bounds) -> Rounded:
-        """LiteRT adds with 21-bit multipliers and rounds half up, so near a tie that decides."""
-        ratios = _divide(tf.stack([a.grid.scale, b.grid.scale]), target.scale)
-        total = a.data * ratios[0] + b.data * ratios[1]
-        largest = tf.reduce_max(ratios)
-        active = a.grid.active & b.grid.active & target.active
-        fixed_point = active & (target.top_code < 256) & (largest >= 2.0**-10) & (largest < 2.0**8)
-        exponent = tf.bitwise.right_shift(tf.bitcast(largest, tf.int32), 23) - 127
-        shift = tf.clip_by_value(20 - exponent, 1, 30)
-        unit = tf.bitwise.left_shift(1, shift)
-        multipliers = tf.cast(tf.math.rint(ratios * tf.cast(unit, tf.float32)), tf.int32)
-        scaled = sum(tf.cast(x.data, tf.int32) * multipliers[i] for i, x in enumerate((a, b)))
-        code = tf.cast(tf.bitwise.right_shift(scaled + unit // 2, shift), tf.float32)
-        settled = tf.where(fixed_point, tf.clip_by_value(total, code - 0.499, code + 0.499), total)
-        return self._round(_with_gradient_of(total, settled), target, bounds)
+        data, grids = [a.data, b.data], [a.grid.packed, b.grid.packed]
+        result = self._run(arithmetic.added, self._rounding(bounds), data, grids, target.packed)
+        return self._linear(result, data, [a.grid.scale, b.grid.scale], target)
+
+    def apply(
+        self, formula: Formula, inputs: Sequence[Edge], target: Grid, bounds: Bounds = UNBOUNDED
+    ) -> Rounded:
+        how, data = (formula, self._rounding(bounds)), [x.data for x in inputs]
+        arguments = data, [x.grid.packed for x in inputs], target.packed
+
+        def backward(gradient: tf.Tensor) -> list[tf.Tensor]:
+            return _shaped(self._run(arithmetic.applied_gradient, how, gradient, *arguments), data)
+
+        return self._rounded(self._run(arithmetic.applied, how, *arguments), None, data, backward)
+
+    def move(self, inputs: Sequence[Edge], forward: Any, backward: Any) -> Edge:
+        return Edge(forward(*(x.data for x in inputs)), common_grid(inputs))
 
     def max_pool(self, x: Edge, window: Window) -> Edge:
         padding = "SAME" if window.same_padding else "VALID"
@@ -125,47 +136,102 @@ class Portable:
         expose_convolved: bool = False,
     ) -> LayerOutput:
         """Convolves once, with the codes of the unfolded kernel, and folds in the epilogue."""
-        names = ("bias", "batch_norm", "epsilon", "weight_bits", "per_channel")
-        parameters = {name: getattr(layer, name) for name in names}
-        terms = self._terms(
-            parameters | {"kernel": layer.kernel_by_channel()}, x.grid.packed, target.packed
+        settings = LayerSettings(
+            self._rounding(layer.bounds),
+            self.gradient_dtype,
+            layer.epsilon,
+            layer.unbiased_variance,
+            layer.weight_bits,
+            layer.per_channel,
         )
-        accumulator = convolve(
-            x.data,
-            tf.reshape(terms.codes, layer.kernel.shape),
-            layer.convolution,
-            layer.output_size,
+        plan = _LayerPlan(self, settings, layer.convolution, expose_convolved)
+        size = tf.convert_to_tensor(layer.output_size) if layer.convolution.transposed else None
+        shared = (
+            size,
+            None if batch_statistics is False else batch_statistics,
+            x.grid.packed,
+            target.packed,
         )
+        parameters = layer.kernel, layer.bias, layer.batch_norm
+        output, kept = self._run_layer(_layer, plan, x.data, *parameters, *shared)
+        result, convolved = output.result, kept.pop("convolved")
+        kept.setdefault("x", x.data)
+        gamma, beta = layer.batch_norm[:2] if layer.batch_norm else (None, None)
+        sources = [x.data, layer.kernel, layer.bias, gamma, beta]
+        present = [source for source in sources if source is not None]
 
-        # The real output is (accumulator - center) * unit * factor + offset.
-        unit, factor, offset = terms.unit, terms.factor, terms.offset
-        center, mean, variance = tf.zeros_like(unit), None, None
-        if layer.batch_norm is not None:
-            gamma, beta, mean, variance = layer.batch_norm
-            if batch_statistics is not False:
-                average, spread = tf.nn.moments(accumulator, [*range(accumulator.shape.rank - 1)])
-                spread *= tf.square(unit)
-                pixels = tf.cast(
-                    tf.size(accumulator, tf.int64) // accumulator.shape[-1], tf.float32
-                )
-                correction = pixels / tf.maximum(pixels - 1, 1) if layer.unbiased_variance else 1.0
-                center, factor, offset, mean, variance = (
-                    tf.where(batch_statistics, *choices)
-                    for choices in (
-                        (average, center),
-                        (gamma * tf.math.rsqrt(spread + layer.epsilon), factor),
-                        (beta, offset),
-                        (average * unit + (0.0 if layer.bias is None else layer.bias), mean),
-                        (spread * correction, variance),
-                    )
-                )
-        steps = (accumulator - center) * (unit * factor / target.scale) + offset / target.scale
+        def backward(gradient: tf.Tensor, direct: tf.Tensor | None = None) -> list[tf.Tensor]:
+            found = self._run_layer(_layer_gradient, plan, gradient, direct, kept, *shared)
+            pairs = zip(found, sources, strict=True)
+            return _shaped([one for one, source in pairs if source is not None], present)
 
-        if batch_statistics is not True:
-            # What the device computes: an int32 accumulator and bias, then one float32 multiply.
-            deployed = (accumulator * terms.sign + terms.bias_codes) * terms.multiplier
-            as_deployed = x.grid.active & target.active & tf.logical_not(batch_statistics)
-            steps = _with_gradient_of(steps, tf.where(as_deployed, deployed, steps))
-        return LayerOutput(
-            self._round(steps, target, layer.bounds), mean, variance, accumulator * unit
-        )
+        data = result.data
+        if not self.imported:
+            data, *more = with_gradient(
+                [data, convolved][: 1 + expose_convolved], present, backward
+            )
+            convolved = more[0] if more else None
+        grid, observed = map(tf.stop_gradient, (result.grid, result.observed))
+        rounded = Rounded(Edge(tf.identity(data, "codes"), Grid(grid)), observed)
+        return LayerOutput(rounded, output.mean, output.variance, convolved)
+
+
+class _LayerPlan(NamedTuple):
+    backend: Portable
+    settings: LayerSettings
+    geometry: Convolution
+    expose_convolved: bool
+
+
+def _shaped(gradients: Sequence[tf.Tensor], sources: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    for gradient, source in zip(gradients, sources, strict=True):
+        gradient.set_shape(source.shape)
+    return list(gradients)
+
+
+def _layer(plan: _LayerPlan, x: Any, kernel: Any, bias: Any, norm: Any, *shared: Any) -> Any:
+    """The forward pass, and what it keeps for the backward pass."""
+    (size, from_batch, source, target), run = shared, plan.backend._run
+    by_channel = Layer(plan.geometry, kernel).kernel_by_channel()
+    terms = run(arithmetic.weights, plan.settings, by_channel, bias, norm, source, target)
+    codes = tf.reshape(terms.codes, kernel.shape)
+    accumulator = convolve(x, codes, plan.geometry, size)
+    output = run(
+        arithmetic.finished,
+        plan.settings,
+        *(accumulator, terms._replace(codes=None), bias, norm, from_batch, source, target),
+    )
+    result = plan.backend._kept(output.result)
+    result.data.set_shape(accumulator.shape)
+    kept = {"codes": codes, "saved": result.saved, "gain": output.gain, "step": terms.step}
+    kept["convolved"] = (
+        accumulator * (Grid(source).scale * terms.step) if plan.expose_convolved else None
+    )
+    if plan.backend._convolves_in_xla and x.dtype != plan.backend.gradient_dtype:
+        narrowed = (tf.cast(one, plan.backend.gradient_dtype) for one in (x, codes))
+        kept["x"], kept["codes"] = tf_private.optimization_barrier(*narrowed)
+    return output._replace(result=result._replace(saved=None), gain=None), kept
+
+
+def _layer_gradient(plan: _LayerPlan, gradient: Any, direct: Any, kept: Any, *shared: Any) -> Any:
+    """Of the input, the kernel, the bias, gamma and beta."""
+    size, from_batch, source, target = shared
+    x, codes, step = kept["x"], kept["codes"], kept["step"]
+    found = plan.backend._run(
+        arithmetic.finished_gradient,
+        x.dtype,
+        *(
+            gradient,
+            direct,
+            kept["saved"],
+            kept["gain"],
+            Grid(source).scale * step,
+            from_batch,
+            target,
+        ),
+    )
+    found.accumulator.set_shape(gradient.shape)
+    by_x, by_codes = convolve_gradients(x, codes, plan.geometry, size, found.accumulator)
+    by_channel = Layer(plan.geometry, tf.cast(by_codes, tf.float32)).kernel_by_channel()
+    by_kernel = tf.reshape(by_channel / step, codes.shape)
+    return tf.cast(by_x, gradient.dtype), by_kernel, found.bias, found.gamma, found.beta

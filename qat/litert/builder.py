@@ -58,6 +58,7 @@ class Builder:
         self._graph = self._model.subgraphs[0]
         self._graph.tensors = self._graph.tensors or []
         self._graph.operators = self._graph.operators or []
+        self._buffers: dict[bytes, int] = {}
         self._codes: dict[tuple[int, int], int] = {}
 
     def __getitem__(self, tensor: int) -> schema.TensorT:
@@ -105,8 +106,11 @@ class Builder:
         if packed:
             halves = np.append(values.ravel(), np.zeros(values.size % 2, np.int8)).view(np.uint8)
             values = (halves[0::2] & 15) | (halves[1::2] << 4)
-        self[tensor].buffer = len(self._model.buffers)
-        self._model.buffers.append(schema.BufferT(data=np.frombuffer(values.tobytes(), np.uint8)))
+        content, buffers = values.tobytes(), self._model.buffers
+        if content not in self._buffers:  # A layer that is used several times is stored once.
+            self._buffers[content] = len(buffers)
+            buffers.append(schema.BufferT(data=np.frombuffer(content, np.uint8)))
+        self[tensor].buffer = self._buffers[content]
         return tensor
 
     def rounded(self, name: str, values: Any, like: int) -> int:

@@ -23,7 +23,7 @@ _NOT_IN_LITERT = (
     "CombinedNonMax",
     "ParseExample",
 )
-_PARTS = ("slice", "split", "identity")
+_PARTS = ("slice", "split", "identity", "scale")
 
 
 class FloatPart(NamedTuple):
@@ -51,7 +51,7 @@ def _where_to_cut(plan: Plan, outputs: Sequence[tf.Tensor]) -> str:
     tail = ops_between(list(rounded.values()), outputs)
     read = [tensor for op in tail if op.type != "Shape" for tensor in op.inputs]
     last = [tensor for tensor in (*read, *outputs) if tensor.name in rounded]
-    # Slices of one tensor are better cut before they part.
+    # These already belong to the tail, and the tensor before them is the one that users know.
     sources = {
         n.match.output.name: n.match.inputs[0] for n in plan.layers if n.match.kind in _PARTS
     }

@@ -16,7 +16,7 @@ from qat.frontends.pieces import cut, ops_between
 from qat.frontends.program import Traced
 from qat.litert.running import Runner, real_values
 from qat.litert.writer import Written
-from qat.rewriters.lowering import Lowering, backend_for
+from qat.rewriters.lowering import Lowering, backends_for
 from qat.rewriters.phase import Phase, grids
 from qat.rewriters.plan import Plan
 from qat.rewriters.values import Value
@@ -120,10 +120,10 @@ def differences(
             return value
         expected[tensor.name] = value.floats, value.grid.scale
         feeds[tensor.name] = tf.compat.v1.placeholder(tf.float32, value.shape)
-        return Value(backend, value.shape, value.grid, feeds[tensor.name])
+        return Value(value.shape, value.grid, feeds[tensor.name])
 
     with wrapped.graph.as_default():
-        backend, kept = backend_for(plan), [tensor for tensor, _ in float_outputs.values()]
+        backend, kept = backends_for(plan), [tensor for tensor, _ in float_outputs.values()]
         phase = Phase(grids(plan, tf.constant(table.numpy()), True))
         lowering = Lowering(plan, phase, backend, kept, watch=substitute)
         expected = {name: pair for name, pair in expected.items() if name in compared}

@@ -48,7 +48,7 @@ class Kind:
     weighted: bool = False
     int16: bool = True  # Whether LiteRT runs it on 16-bit activations.
     fixed_grid: tuple[float, int] | None = None  # Scale and zero point, for the codes 0 to 255.
-    # Takes the detail and the inputs' values. Without it, the graph's own ops compute the result.
+    # Takes the detail and the inputs' values; see formulas.py.
     compute: Callable[..., tf.Tensor] | None = None
 
 
@@ -136,7 +136,7 @@ KINDS = {
     ),
     "add": Kind(Scale.OWN, "With broadcasting, also of a weight", _on(arithmetic.binary, *ADD)),
     "subtract": _binary(Scale.OWN, "Likewise", "Sub", compute=lambda _, a, b: a - b),
-    "multiply": _binary(Scale.OWN, "Likewise", "Mul", compute=lambda _, a, b: a * b),
+    "multiply": _binary(Scale.OWN, "Likewise", "Mul"),
     "minimum": _binary(Scale.SHARED, "Likewise", "Minimum"),
     "maximum": _binary(Scale.SHARED, "Likewise", "Maximum"),
     "sigmoid": _curve("Not rounded in training if no kernel follows", _PROBABILITY),
@@ -172,7 +172,6 @@ KINDS = {
         Scale.OWN,
         "Over constant axes",
         _on(pooling.reduction, "Mean"),
-        compute=lambda how, x: tf.reduce_mean(x, *how),
     ),
     "sum": Kind(Scale.OWN, "Likewise", _on(pooling.reduction, "Sum"), Joins.AFTER_ALL),
     "max": _moving("Likewise", pooling.reduction, "Max"),

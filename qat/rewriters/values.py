@@ -9,29 +9,38 @@ from qat.kernels.interface import Backend, Edge
 
 
 class Value:
-    """Has the backend's edge or float32 values on its grid, and makes the other once, on demand."""
+    """Has a backend's edge or float32 values on its grid, and makes other forms once, on demand."""
 
     def __init__(
-        self, backend: Backend, shape: tf.TensorShape, grid: Grid, known: Edge | tf.Tensor
+        self, shape: tf.TensorShape, grid: Grid, floats: tf.Tensor = None, stretch: float = 1.0
     ) -> None:
-        self._backend, self.shape, self.grid = backend, shape, grid
-        self._edge = known if isinstance(known, Edge) else None
-        self._floats = None if isinstance(known, Edge) else known
-        self.stretch = 1.0  # How far dropout has stretched the plan's grid.
+        self.shape, self.grid, self._floats = shape, grid, floats
+        self.stretch = stretch  # How far dropout has stretched the plan's grid.
+        self.edges: dict[Backend, Edge] = {}
         self.unpadded: tuple[Value, tuple[int, ...]] | None = None  # Lets a convolution pad itself.
 
-    @property
-    def edge(self) -> Edge:
-        if self._edge is None:
+    @classmethod
+    def of_edge(cls, shape: tf.TensorShape, backend: Backend, edge: Edge) -> "Value":
+        value = cls(shape, edge.grid)
+        value._keep(backend, edge)
+        return value
+
+    def _keep(self, backend: Backend, edge: Edge) -> None:
+        if tf.is_tensor(edge.data):
+            edge.data.set_shape(self.shape)
+        self.edges[backend] = edge._replace(shape=self.shape)
+
+    def edge(self, backend: Backend) -> Edge:
+        if backend not in self.edges:
             with tf.name_scope("input"):
-                self._edge = self._backend.quantize(self._floats, self.grid).edge
-        return self._edge
+                self._keep(backend, backend.quantize(self.floats, self.grid).edge)
+        return self.edges[backend]
 
     @property
     def floats(self) -> tf.Tensor:
         if self._floats is None:
-            self._floats = self._backend.dequantize(self.edge)
-            self._floats.set_shape(self.shape)
+            backend, edge = next(iter(self.edges.items()))
+            self._floats = backend.dequantize(edge)
         return self._floats
 
     def after(self, controls: Sequence[tf.Operation]) -> "Value":
@@ -40,7 +49,7 @@ class Value:
             return self
         with tf.control_dependencies(controls):
             grid = Grid(tf.identity(self.grid.packed))
-            known = Edge(self._edge.data, grid) if self._edge else tf.identity(self._floats)
-        value = Value(self._backend, self.shape, grid, known)
-        value.stretch = self.stretch
+            floats = None if self.edges else tf.identity(self._floats)
+        value = Value(self.shape, grid, floats, self.stretch)
+        value.edges = {backend: edge._replace(grid=grid) for backend, edge in self.edges.items()}
         return value

@@ -12,7 +12,7 @@ from qat import tf_private
 from qat.errors import QatError
 from qat.frontends.program import Program
 from qat.ranges import STATE_SIZE, summarized
-from qat.rewriters.lowering import Lowering, backend_for
+from qat.rewriters.lowering import Lowering, backends_for
 from qat.rewriters.phase import observing_phase
 from qat.rewriters.plan import Plan
 from qat.tuning.batches import as_batches
@@ -44,7 +44,7 @@ def calibrate(program: Program, data: Any, steps: int | None) -> None:
         plans.append(plan := program.trace(inputs).plan)
         keys = plan.range_keys
         phase = observing_phase(plan, tf.zeros([len(keys), STATE_SIZE]))
-        return Lowering(plan, phase, backend_for(plan)).observed()
+        return Lowering(plan, phase, backends_for(plan, exact_floats=True)).observed()
 
     batches = itertools.islice(as_batches(data, program.input_specs), steps)
     progress = tqdm(batches, "calibrating", steps, leave=False, disable=None, unit="batch")

@@ -27,6 +27,7 @@ class Case:
     per_channel: bool = True
     active: bool = True
     seed: int = 0
+    output_size: tuple = ()
 
     def arrays(self):
         """Includes a zero, a negative and an almost zero gamma, and a channel of zero weights."""
@@ -55,11 +56,11 @@ class Case:
         low = -3.1 if self.bounds == UNBOUNDED else 0
         return grid(-2.3, 3.2, 8, self.active), grid(low, 2.9, self.activation_bits, self.active)
 
-    def run(self, backend, arrays=None, tap=False, only=None):
+    def run(self, backend, arrays=None, tap=False, only=None, compiled=None):
         """The results of the forward pass, and the gradients for a fixed random cotangent."""
         arrays = arrays or self.arrays()
 
-        @tf.function(autograph=False)
+        @tf.function(autograph=False, jit_compile=compiled)
         def step(tensors):
             source, target = self.grids()
             norm = [tensors.get(name) for name in BatchNorm._fields]
@@ -72,6 +73,7 @@ class Case:
                 bounds=self.bounds,
                 weight_bits=self.weight_bits,
                 per_channel=self.per_channel,
+                output_size=self.output_size,
             )
             x = backend.quantize(tensors["x"], source).edge
             out = backend.layer(x, layer, target, self.batch_norm == "batch", tap)

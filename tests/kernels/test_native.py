@@ -8,6 +8,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from qat.kernels.formulas import FUNCTIONS, Curve, Mean, Product
 from qat.kernels.interface import RELU, UNBOUNDED, Convolution, Window
 from qat.kernels.native import Native
 from qat.kernels.portable import Portable
@@ -16,6 +17,12 @@ from tests.kernels.cases import Case, assert_within_a_step, cases, grid, relativ
 pytestmark = pytest.mark.usefixtures("native_ops")
 TOLERANCES = {"float32": 1e-4, "bfloat16": 1e-2}
 SAME = Convolution(same_padding=True)
+TRANSPOSED = Case(
+    (2, 9, 7, 17),
+    (3, 4, 17, 10),
+    replace(SAME, strides=(2, 2), transposed=True),
+    output_size=(17, 14),
+)
 LARGE = [
     Case((9, 57, 55, 16), (1, 1, 16, 96)),  # Tiled, with a short last tile.
     Case((9, 57, 55, 24), (1, 1, 24, 19), batch_norm="moving", weight_bits=7),
@@ -25,6 +32,10 @@ LARGE = [
     Case((3, 64, 64, 3), (7, 7, 3, 32), replace(SAME, strides=(2, 2)), bias=True),
     Case((2, 14, 14, 130), (3, 3, 130, 70), SAME),
     Case((2, 14, 14, 64), (3, 3, 4, 64), SAME, weight_bits=6),
+    TRANSPOSED,
+    replace(
+        TRANSPOSED, convolution=Convolution(strides=(3, 1), transposed=True), output_size=(29, 10)
+    ),
     Case((1, 700), (700, 1001), batch_norm="none", bias=True, bounds=UNBOUNDED),
 ]
 
@@ -32,7 +43,7 @@ LARGE = [
 def check_layer(case, tap=False):
     expected, expected_gradients = case.run(Portable(), tap=tap)
     for dtype, tolerance in TOLERANCES.items():
-        results, gradients = case.run(Native(dtype), tap=tap)
+        results, gradients = case.run(Native(tf.as_dtype(dtype)), tap=tap)
         if case.active:
             assert_within_a_step(results["y"], expected["y"], results["step"])
         else:
@@ -61,10 +72,10 @@ def test_gradient_flows_through_the_exposed_convolution(case):
 
 
 @pytest.mark.parametrize("name", ["x", "kernel", "beta"])
-@pytest.mark.parametrize("case", LARGE[::3], ids=["pointwise", "depthwise", "conv"])
+@pytest.mark.parametrize("case", LARGE[:7:3], ids=["pointwise", "depthwise", "conv"])
 def test_a_gradient_is_the_same_when_the_others_are_skipped(case, name):
-    alone = case.run(Native("bfloat16"), only=name)[1][name]
-    np.testing.assert_array_equal(alone, case.run(Native("bfloat16"))[1][name])
+    alone = case.run(Native(tf.bfloat16), only=name)[1][name]
+    np.testing.assert_array_equal(alone, case.run(Native(tf.bfloat16))[1][name])
 
 
 def check_op(op, arrays, exact):
@@ -76,7 +87,7 @@ def check_op(op, arrays, exact):
     arrays = [tf.constant(array, tf.float32) for array in arrays]
     expected, expected_gradients = run(Portable(), arrays)
     for dtype, tolerance in TOLERANCES.items():
-        y, gradients = run(Native(dtype), arrays)
+        y, gradients = run(Native(tf.as_dtype(dtype)), arrays)
         np.testing.assert_allclose(y, expected, rtol=0, atol=0 if exact else 1e-6)
         for pair in zip(gradients, expected_gradients, strict=True):
             assert relative_error(*pair) < tolerance
@@ -91,6 +102,41 @@ def test_add(size, reach, bounds, active):
         return backend.add(a, b, grid(-2, 4, active=active), bounds).edge
 
     check_op(add, np.random.default_rng(size).normal(size=(2, size)), exact=active)
+
+
+def rounded_inputs(backend, active, *inputs):
+    return [
+        backend.quantize(x, grid(-3, 4, active=active)).edge._replace(shape=x.shape) for x in inputs
+    ]
+
+
+@pytest.mark.parametrize("active", [True, False])
+@pytest.mark.parametrize(
+    "curve", [*(Curve(*key) for key in FUNCTIONS), Curve("leaky_relu", 0.2)], ids=str
+)
+def test_tables(curve, active):
+    def apply(backend, x):
+        return backend.apply(
+            curve, rounded_inputs(backend, active, x), grid(-0.3, 2, 7, active)
+        ).edge
+
+    check_op(apply, [2 * np.random.default_rng(0).normal(size=(3, 12347))], exact=active)
+
+
+@pytest.mark.parametrize("active", [True, False])
+@pytest.mark.parametrize("shape", [(3, 41, 43, 37), (2, 3, 1, 1100)])
+def test_squeeze_and_excite(shape, active):
+    def apply(backend, x, gains):
+        x, gains = rounded_inputs(backend, active, x, gains)
+        gated = backend.apply(Product(), [gains, x], grid(-2.1, 1.9, 4, active)).edge
+        return backend.apply(
+            Mean((1, 2), True), [gated._replace(shape=x.shape)], grid(-0.9, 0.8, 5, active)
+        ).edge
+
+    rng = np.random.default_rng(0)
+    check_op(
+        apply, [rng.normal(size=shape), rng.uniform(size=(shape[0], 1, 1, shape[3]))], exact=active
+    )
 
 
 @given(
@@ -111,7 +157,7 @@ def test_max_pool(window, channels, active):
     check_op(pool, [np.random.default_rng(0).normal(size=(2, 9, 7, channels))], exact=True)
 
 
-@pytest.mark.parametrize("backend", [Portable(), Native("bfloat16")], ids=["portable", "native"])
+@pytest.mark.parametrize("backend", [Portable(), Native(tf.bfloat16)], ids=["portable", "native"])
 @pytest.mark.parametrize("active", [True, False])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("name", ["x", "kernel", "gamma"])
@@ -125,7 +171,7 @@ def test_a_value_that_is_not_finite_reaches_the_output(backend, active, value, n
 
 
 def test_empty_batch():
-    results, gradients = Case((0, 5, 5, 3), (3, 3, 3, 8)).run(Native("float32"))
+    results, gradients = Case((0, 5, 5, 3), (3, 3, 3, 8)).run(Native(tf.float32))
     assert results["y"].shape == (0, 3, 3, 8)
     assert not gradients["kernel"].any()
 
@@ -149,7 +195,7 @@ def test_empty_batch():
 def test_wrong_shapes_and_attributes_raise(changes, message):
     case = replace(Case((2, 5, 5, 3), (3, 3, 3, 8)), **changes)
     with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-        case.run(Native("float32"))
+        case.run(Native(tf.float32))
 
 
 @pytest.mark.parametrize("name", ["bias", "gamma", "beta", "moving_mean", "moving_variance"])
@@ -157,4 +203,4 @@ def test_a_vector_of_the_wrong_length_raises(name):
     case = Case((2, 5, 5, 3), (3, 3, 3, 8), bias=True)
     arrays = case.arrays()
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"{name} has shape"):
-        case.run(Native("float32"), arrays | {name: arrays[name][1:]})
+        case.run(Native(tf.float32), arrays | {name: arrays[name][1:]})

@@ -4,7 +4,8 @@ A script collects its update ops before the rewrite, so the gradient itself has 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import tensorflow as tf
 
@@ -12,6 +13,7 @@ from qat import tf_private
 from qat.kernels.interface import Backend, Edge, LayerOutput, Rounded
 from qat.ranges import widest
 from qat.rewriters.dataflow import producers, reachable
+from qat.rewriters.lowering import Backends
 
 _NAMES = "_qat_commit"  # A marked op's own name and the commit's, which an import may prefix.
 
@@ -56,24 +58,39 @@ def _combined(some: Sequence[Rounded]) -> tf.Tensor:
     return widest([one.observed for one in some])
 
 
-class Committing:
+@dataclass(frozen=True)
+class _Marking:
     """A Backend that marks each tensor through which a gradient can enter its ops."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    backend: Backend
+    mark: Callable[[tf.Tensor], tf.Tensor]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.backend, name)
+
+    def dequantize(self, x: Edge) -> tf.Tensor:
+        return self.mark(self.backend.dequantize(x))
+
+    def layer(self, *args: Any) -> LayerOutput:
+        output = self.backend.layer(*args)
+        return (
+            output
+            if output.convolved is None
+            else output._replace(convolved=self.mark(output.convolved))
+        )
+
+
+class Committing:
+    def __init__(self, backends: Backends) -> None:
+        self._backends = backends
         self._marked: list[tf.Operation] = []
-        self.quantize, self.add, self.max_pool = backend.quantize, backend.add, backend.max_pool
 
     def _mark(self, tensor: tf.Tensor) -> tf.Tensor:
         self._marked.append(tf.identity(tensor).op)
         return self._marked[-1].outputs[0]
 
-    def dequantize(self, x: Edge) -> tf.Tensor:
-        return self._mark(self._backend.dequantize(x))
-
-    def layer(self, *args: Any, **kwargs: Any) -> LayerOutput:
-        output = self._backend.layer(*args, **kwargs)
-        return output._replace(convolved=self._mark(output.convolved))
+    def __call__(self, device: str) -> Backend:
+        return cast(Backend, _Marking(self._backends(device), self._mark))
 
     def on_gradient(
         self,

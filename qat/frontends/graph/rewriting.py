@@ -1,7 +1,6 @@
 """Rewrites a TF1 graph in place, for training or for evaluation."""
 
 import re
-from typing import cast
 
 import tensorflow as tf
 
@@ -12,10 +11,10 @@ from qat.frontends.graph import record as records
 from qat.frontends.graph.commit import Committing
 from qat.frontends.graph.held_tensors import pass_through
 from qat.frontends.graph.network import GraphNames, find_network, variable_behind
-from qat.kernels.interface import Backend
 from qat.kernels.portable import Portable
+from qat.kernels.staging import Imported
 from qat.ranges import STATE_SIZE, Ranges
-from qat.rewriters.lowering import Lowering, backend_for, placed_like
+from qat.rewriters.lowering import Backends, Lowering, backends_for, placed_like
 from qat.rewriters.patterns.epilogue import Linear
 from qat.rewriters.phase import Phase, inference_phase, training_phase
 from qat.rewriters.plan import Plan
@@ -66,10 +65,10 @@ def _kernels(plan: Plan) -> list[Linear]:
     return [one for one in details if isinstance(one, Linear) and one.kernel is not None]
 
 
-def _lower(plan: Plan, phase: Phase, backend: Backend, record: records.Record) -> Lowering:
+def _lower(plan: Plan, phase: Phase, backends: Backends, record: records.Record) -> Lowering:
     outputs = [layer.match.output for layer in plan.layers]
     held = outputs + [linear.convolved for linear in _kernels(plan)]
-    lowering = Lowering(plan, phase, backend, held, lambda x: tf.identity(x, "exit"))
+    lowering = Lowering(plan, phase, backends, held, lambda x: tf.identity(x, "exit"))
     record.exits = {lowering.resolve(tensor).name: tensor.name for tensor in outputs}
     replaced = set(record.replaced)
     for tensor in {tensor.name: tensor for tensor in held}.values():
@@ -79,10 +78,12 @@ def _lower(plan: Plan, phase: Phase, backend: Backend, record: records.Record) -
     return lowering
 
 
-def _rewrite(plan: Plan, backend: Backend, record: records.Record) -> None:
+def _rewrite(plan: Plan, backends: Backends, record: records.Record) -> None:
     keys = plan.range_keys
     wanted_widths = [plan.config.widths()]  # Freezing fails on a scalar string.
-    with placed_like(next(filter(None, (variable_behind(one.kernel) for one in _kernels(plan))))):
+    home = next(filter(None, (variable_behind(one.kernel) for one in _kernels(plan))))
+    # Workers share them on a parameter server. Otherwise a GPU should not wait on the host for them.
+    with placed_like(home if "job:" in home.device else plan.nodes[0].match.output.op):
         zeros = [0.0] * STATE_SIZE
         ranges = Ranges(
             {key: _variable(records.range_variable(key), zeros, tf.float32) for key in keys},
@@ -93,10 +94,8 @@ def _rewrite(plan: Plan, backend: Backend, record: records.Record) -> None:
         table, step = ranges.read(keys), ranges.step.read_value()
 
     if record.training:
-        committing = Committing(backend)
-        lowering = _lower(
-            plan, training_phase(plan, table, step), cast(Backend, committing), record
-        )
+        committing = Committing(backends)
+        lowering = _lower(plan, training_phase(plan, table, step), committing, record)
         committing.on_gradient(
             lowering.observations,
             lambda seen: tf.group(
@@ -110,7 +109,7 @@ def _rewrite(plan: Plan, backend: Backend, record: records.Record) -> None:
     carrier = tf.constant(b"", name=records.NAME)
     with tf.control_dependencies([check, carrier]):  # Keeps both in a frozen copy.
         table = tf.identity(table)
-    _lower(plan, inference_phase(plan, table, step), backend, record)
+    _lower(plan, inference_phase(plan, table, step), backends, record)
     tf_private.set_attribute(carrier.op, "value", tensor=tf.make_tensor_proto(record.encode()))
 
 
@@ -122,7 +121,8 @@ def rewrite(graph: tf.Graph | None, config: Config, scope: str | None, training:
         raise QatError("the graph is finalized; rewrite it before creating the session")
     plan = plan_graph(graph, config, scope)
     # With stock ops only, a frozen copy runs without qat.
-    backend = backend_for(plan) if training else Portable(share_functions=True)
+    stock = Portable(imported=Imported())
+    backends = backends_for(plan) if training else lambda device: stock
     state_scope = f"{scope.rstrip('/')}/qat" if scope else "qat"
     with (
         graph.as_default(),
@@ -130,5 +130,5 @@ def rewrite(graph: tf.Graph | None, config: Config, scope: str | None, training:
         graph.device(None),
         graph.name_scope(f"{state_scope}/"),
     ):
-        _rewrite(plan, backend, records.record_of(plan, training, state_scope))
+        _rewrite(plan, backends, records.record_of(plan, training, state_scope))
     return plan

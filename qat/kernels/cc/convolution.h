@@ -22,7 +22,7 @@ struct Axis {
 struct Geometry {
   int64_t batch = 1, in_channels = 1, out_channels = 1, groups = 1;
   Axis y, x;
-  int64_t transposed = 0;    // The strides and paddings then apply to the output.
+  int64_t transposed = 0;     // The strides and paddings then apply to the output.
   int64_t outputs_first = 0;  // The kernel's last two axes are swapped.
 
   int64_t in_pixels() const { return batch * y.in * x.in; }

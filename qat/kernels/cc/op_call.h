@@ -74,10 +74,12 @@ class Call {
     return {activation, (*this)[activation.quantized() ? first : first + 1].shape()};
   }
 
-  // Empty unless `needed`.
+  // Empty unless `needed`, but of the same rank, so that stock ops can rearrange it like a full
+  // one.
   tf::Tensor Allocate(int output, const tf::TensorShape& shape, bool needed = true) const {
-    const tf::Tensor tensor(Pool(), context_->expected_output_dtype(output),
-                            needed ? shape : tf::TensorShape({0}));
+    tf::TensorShape own = needed || shape.dims() ? shape : tf::TensorShape({0});
+    if (!needed) own.set_dim(0, 0);
+    const tf::Tensor tensor(Pool(), context_->expected_output_dtype(output), own);
     if (!tensor.IsInitialized()) throw std::bad_alloc();
     context_->set_output(output, tensor);
     return tensor;
@@ -92,13 +94,13 @@ class Call {
 
   // Sets the six outputs of an op that rounds to the grid in its last input.
   void Produce(const tf::TensorShape& shape, Bounds bounds, const std::vector<Grid>& input_grids,
-               const std::function<Extent(const Output&)>& compute) const {
+               const std::function<Extent(const Output&)>& compute, bool saves = true) const {
     Grid grid = ReadGrid((*this)[context_->num_inputs() - 1]);
     for (const Grid& input : input_grids) {
       Require(!input.active == !grid.active, "an op's grids must be all active or all inactive");
     }
-    const Extent extent =
-        compute({AllocateActivation(shape, grid), AsReals(Allocate(5, shape, Wants(5))), bounds});
+    const Extent extent = compute(
+        {AllocateActivation(shape, grid), AsReals(Allocate(5, shape, saves && Wants(5))), bounds});
     if (!extent.finite) grid.scale = std::numeric_limits<float>::quiet_NaN();
     *Data<Grid>(Allocate(3, {4})) = grid;
     float* observed = Data<float>(Allocate(4, {2}));

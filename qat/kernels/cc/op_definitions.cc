@@ -33,8 +33,11 @@ using tensorflow::shape_inference::UnknownShape;
   Attr("strides: list(int)").Attr("same_padding: bool").Attr("paddings: list(int)")
 
 // A kernel of rank 2 makes a dense layer. `output_size` is empty unless `transposed`.
-#define QAT_CONVOLUTION_ATTRS \
-  QAT_WINDOW_ATTRS.Attr("transposed: bool").Attr("depthwise: bool").Attr("dilations: list(int)").Attr("weight_bits: int")
+#define QAT_CONVOLUTION_ATTRS               \
+  QAT_WINDOW_ATTRS.Attr("transposed: bool") \
+      .Attr("depthwise: bool")              \
+      .Attr("dilations: list(int)")         \
+      .Attr("weight_bits: int")
 
 REGISTER_OP("QatQuantize").Input("values: float").QAT_ACTIVATION_OUTPUT.SetShapeFn(UnknownShape);
 
@@ -53,6 +56,45 @@ REGISTER_OP("QatPassGradient")
     .Input("saved: G")
     .QAT_GRADIENT_TYPE.Attr("T: {float, bfloat16}")
     .Output("input_gradient: T")
+    .SetShapeFn(UnknownShape);
+
+// While the grid is active, the results and slopes for the 256 codes count, and
+// otherwise those for the values. Only the gradient reads the slopes.
+REGISTER_OP("QatLookUp")
+    .QAT_ACTIVATION_INPUT("")
+    .Input("code_results: float")
+    .Input("code_slopes: float")
+    .Input("value_results: float")
+    .Input("value_slopes: float")
+    .QAT_ACTIVATION_OUTPUT.SetShapeFn(UnknownShape);
+
+REGISTER_OP("QatLookUpGradient")
+    .Input("codes: uint8")
+    .Input("value_slopes: float")
+    .Input("gradient: G")
+    .Input("grid: float")
+    .Input("code_slopes: float")
+    .QAT_GRADIENT_TYPE.Output("input_gradient: G")
+    .SetShapeFn(UnknownShape);
+
+// These three take images, and `means` and `gains` are [images, channels].
+REGISTER_OP("QatPixelMeans")
+    .QAT_ACTIVATION_INPUT("")
+    .QAT_GRADIENT_TYPE.Output("means: float")
+    .Output("input_shape: int32")
+    .SetShapeFn(UnknownShape);
+
+REGISTER_OP("QatGate")
+    .QAT_ACTIVATION_INPUT("")
+    .Input("gains: float")
+    .QAT_ACTIVATION_OUTPUT.SetShapeFn(UnknownShape);
+
+REGISTER_OP("QatGateGradient")
+    .Input("gradient: G")
+    .Input("saved: G")
+    .Input("gains: float")
+    .QAT_GRADIENT_TYPE.Output("input_gradient: G")
+    .Output("gains_gradient: float")
     .SetShapeFn(UnknownShape);
 
 // `bias` may be empty, and so may all four of batch norm's vectors together. `convolved`, the value

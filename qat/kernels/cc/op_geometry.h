@@ -99,7 +99,8 @@ class ConvolutionAttrs : WindowAttrs {
   }
 
   // The layer in inputs 0 to 4 of either op, and its output's shape.
-  std::pair<Layer, tf::TensorShape> Read(const Call& call, bool batch_statistics, const tf::Tensor& output_size) const {
+  std::pair<Layer, tf::TensorShape> Read(const Call& call, bool batch_statistics,
+                                         const tf::Tensor& output_size) const {
     const auto [input, shape] = call.ActivationAt(0);
     const tf::Tensor& kernel = call[4];
     const bool dense = kernel.dims() == 2;

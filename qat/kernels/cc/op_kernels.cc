@@ -1,6 +1,8 @@
 // Hands TensorFlow's tensors, once checked, to the kernels, which trust their arguments.
+#include "look_up.h"
 #include "op_call.h"
 #include "op_geometry.h"
+#include "per_image.h"
 #include "primitives.h"
 
 namespace qat {
@@ -54,6 +56,83 @@ struct PassGradientOp {
     RequireShape(call[0], call[1].shape(), "the gradient");
     PassGradient(AsReals(call[0]), AsReals(call[1]), call[0].NumElements(),
                  AsReals(call.Allocate(0, call[0].shape())), call.workers);
+  }
+};
+
+struct LookUpOp {
+  explicit LookUpOp(const tf::NodeDef& node) : bounds(ReadBounds(node)) {}
+
+  void Run(const Call& call) const {
+    const auto read = call.ActivationAt(0);
+    const Activation input = read.first;
+    const int64_t size = read.second.num_elements();
+    RequireShape(call[4], {kCodes}, "code_results");
+    if (!input.quantized()) RequireShape(call[6], read.second, "value_results");
+    const auto compute = [&](const Output& output) {
+      if (!input.quantized()) return Quantize(Data<float>(call[6]), size, output, call.workers);
+      return LookUp(input.codes, size, Data<float>(call[4]), output, call.workers);
+    };
+    call.Produce(read.second, bounds, {input.grid}, compute, /*saves=*/false);
+  }
+
+  Bounds bounds;
+};
+
+struct LookUpGradientOp {
+  explicit LookUpGradientOp(const tf::NodeDef&) {}
+
+  void Run(const Call& call) const {
+    const auto [input, shape] = call.ActivationAt(0);
+    RequireShape(call[2], shape, "the gradient");
+    RequireShape(call[4], {kCodes}, "code_slopes");
+    LookUpGradient(input.quantized() ? input.codes : nullptr, shape.num_elements(),
+                   input.quantized() ? Data<float>(call[4]) : input.values, AsReals(call[2]),
+                   AsReals(call.Allocate(0, shape)), call.workers);
+  }
+};
+
+Images ReadImages(const tf::TensorShape& shape) {
+  Require(shape.dims() == 4 && shape.dim_size(3) > 0, "the input must have rank 4, and channels");
+  return {shape.dim_size(0), shape.dim_size(1) * shape.dim_size(2), shape.dim_size(3)};
+}
+
+struct PixelMeansOp {
+  explicit PixelMeansOp(const tf::NodeDef&) {}
+
+  void Run(const Call& call) const {
+    const auto [input, shape] = call.ActivationAt(0);
+    const Images images = ReadImages(shape);
+    PixelMeans(images, input, Data<float>(call.Allocate(0, {images.count, images.channels})),
+               call.workers);
+    std::copy_n(shape.dim_sizes().data(), 4, Data<int32_t>(call.Allocate(1, {4})));
+  }
+};
+
+struct GateOp {
+  explicit GateOp(const tf::NodeDef& node) : bounds(ReadBounds(node)) {}
+
+  void Run(const Call& call) const {
+    const auto read = call.ActivationAt(0);
+    const Images images = ReadImages(read.second);
+    RequireShape(call[4], {images.count, images.channels}, "gains");
+    call.Produce(read.second, bounds, {read.first.grid}, [&](const Output& output) {
+      return Gate(images, read.first, Data<float>(call[4]), output, call.workers);
+    });
+  }
+
+  Bounds bounds;
+};
+
+struct GateGradientOp {
+  explicit GateGradientOp(const tf::NodeDef&) {}
+
+  void Run(const Call& call) const {
+    const Images images = ReadImages(call[1].shape());
+    RequireShape(call[0], call[1].shape(), "the gradient");
+    RequireShape(call[2], {images.count, images.channels}, "gains");
+    GateGradient(images, AsReals(call[0]), AsReals(call[1]), Data<float>(call[2]),
+                 AsReals(call.Allocate(0, call[0].shape())),
+                 Data<float>(call.Allocate(1, call[2].shape())), call.workers);
   }
 };
 
@@ -161,6 +240,11 @@ QAT_REGISTER(Quantize);
 QAT_REGISTER(Dequantize);
 QAT_REGISTER(Add);
 QAT_REGISTER(PassGradient);
+QAT_REGISTER(LookUp);
+QAT_REGISTER(LookUpGradient);
+QAT_REGISTER(PixelMeans);
+QAT_REGISTER(Gate);
+QAT_REGISTER(GateGradient);
 QAT_REGISTER(Layer);
 QAT_REGISTER(LayerGradient);
 QAT_REGISTER(MaxPool);

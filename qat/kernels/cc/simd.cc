@@ -194,6 +194,45 @@ class Loops final : public Simd {
     });
   }
 
+  CodeRange Translate(const uint8_t* codes, int64_t size, const uint8_t* table,
+                      uint8_t* out) const override {
+    const hn::ScalableTag<uint8_t> bytes;
+    const int64_t lanes = hn::Lanes(bytes);
+    auto least = hn::Set(bytes, 255), most = hn::Zero(bytes);
+    int64_t i = 0;
+    // SSE2 has no byte shuffle. A shuffle reads 16 entries, and gives 0 for an index above 127.
+    for (; HWY_TARGET < HWY_SSE2 && i + lanes <= size; i += lanes) {
+      auto code = hn::LoadU(bytes, codes + i), result = hn::Zero(bytes);
+      least = hn::Min(least, code);
+      most = hn::Max(most, code);
+      Unrolled<16>([&](int row) QAT_INLINE {
+        const auto index = hn::SaturatedAdd(code, hn::Set(bytes, 112));
+        result =
+            hn::Or(result, hn::TableLookupBytesOr0(hn::LoadDup128(bytes, table + 16 * row), index));
+        code = hn::Sub(code, hn::Set(bytes, 16));
+      });
+      hn::StoreU(result, bytes, out + i);
+    }
+    CodeRange range = {hn::ReduceMin(bytes, least), hn::ReduceMax(bytes, most)};
+    for (; i < size; ++i) {
+      range = {std::min<int>(range.low, codes[i]), std::max<int>(range.high, codes[i])};
+      out[i] = table[codes[i]];
+    }
+    return range;
+  }
+
+  void MultiplyBySlopes(Reals dy, const uint8_t* codes, const float* slopes, int64_t size,
+                        Reals out) const override {
+    Typed(dy, [=](auto* from) QAT_INLINE {
+      ForLanes(size, [=](int64_t i, auto n) QAT_INLINE {
+        const Floats slope =
+            codes ? hn::GatherIndex(kFloat, slopes, hn::PromoteTo(kInt, LoadRaw(codes + i, n)))
+                  : Load(slopes + i, n);
+        Store(hn::Mul(LoadAhead(from + i, n), slope), static_cast<decltype(from)>(out.data) + i, n);
+      });
+    });
+  }
+
   void Magnitudes(const float* in, int64_t size, int64_t channels, float* largest) const override {
     std::fill_n(largest, channels, 0.0f);
     for (const float* row = in; row < in + size; row += channels) {

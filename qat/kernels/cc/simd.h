@@ -46,6 +46,10 @@ struct Candidate {
   int64_t offset, position;
 };
 
+struct CodeRange {
+  int low = 255, high = 0;
+};
+
 class Simd {
  public:
   // The best instruction set that the CPU has and QAT_MAX_ISA allows.
@@ -59,6 +63,13 @@ class Simd {
   virtual void Multiply(const float* in, const PerChannel& factors, int64_t size,
                         float* out) const = 0;
   virtual void Sum(Activation a, Activation b, int64_t size, SumRatios, float* out) const = 0;
+
+  // out = table[code]
+  virtual CodeRange Translate(const uint8_t* codes, int64_t size, const uint8_t* table,
+                              uint8_t* out) const = 0;
+  // out = dy * slopes[code] or, without codes, dy * slopes.
+  virtual void MultiplyBySlopes(Reals dy, const uint8_t* codes, const float* slopes, int64_t size,
+                                Reals out) const = 0;
 
   // Sets largest[channel] to the greatest magnitude; a NaN is greater than any number.
   virtual void Magnitudes(const float* in, int64_t size, int64_t channels,

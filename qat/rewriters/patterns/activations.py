@@ -1,13 +1,12 @@
 """Activation functions."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
 
-from qat.grid import Grid
+from qat.kernels.formulas import FUNCTIONS, Curve
 from qat.kernels.interface import UNBOUNDED, Bounds
 from qat.rewriters.dataflow import Dataflow, constant
 from qat.rewriters.match import Match, single
@@ -23,44 +22,13 @@ CLAMPS = (
     "FakeQuantWithMinMaxVars",
     "FakeQuantWithMinMaxArgs",
 )
-_FUNCTIONS: dict[tuple[str, float], Callable[[tf.Tensor], tf.Tensor]] = {
-    ("sigmoid", 0): tf.sigmoid,
-    ("tanh", 0): tf.tanh,
-    ("swish", 0): lambda x: x * tf.sigmoid(x),
-    ("hard_swish", 0): lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
-    ("gelu", 0): tf.nn.gelu,
-    ("gelu", 1): lambda x: 0.5 * x * (1 + tf.tanh(x * (0.7978845608 + 0.0356774081 * x * x))),
-    ("elu", 0): tf.nn.elu,
-}
-
-
-@dataclass(frozen=True)
-class Curve:
-    """An activation function of one value."""
-
-    kind: str
-    setting: float = 0  # A leaky ReLU's slope, or 1 for the GELU that is approximated by tanh.
-
-    def __call__(self, x: tf.Tensor, target: Grid) -> tf.Tensor:
-        if self.kind == "leaky_relu":
-            return tf.nn.leaky_relu(x, self.setting)
-        if self.kind != "swish":
-            return _FUNCTIONS[self.kind, self.setting](x)
-        gate = tf.sigmoid(x)  # The device rounds it, which shows only at 8 bits.
-        rounded = tf.minimum(tf.math.rint(gate * 256), 255) / 256
-        return x * (
-            gate
-            + tf.stop_gradient(
-                tf.where(target.active & (target.top_code < 256), rounded - gate, 0.0)
-            )
-        )
 
 
 @functools.cache
 def _on_probe() -> dict[Curve, np.ndarray]:
     """Through a graph, since a TF1 script cannot run TensorFlow eagerly."""
     values = {}
-    for (kind, setting), function in _FUNCTIONS.items():
+    for (kind, setting), function in FUNCTIONS.items():
         with tf.Graph().as_default() as graph:
             x = tf.compat.v1.placeholder(tf.float32, [])
             last = function(x).op
