@@ -25,6 +25,7 @@ _CHOICES = {
     "skip": (False, True),
     "per_channel": (False, True),
     "symmetric": (False, True),
+    "learn_ranges": (False, True),
     "strict": (False, True),
     "keep_zeros": (False, True),
     "backend": ("auto", "native", "portable"),
@@ -94,6 +95,7 @@ class Config:
     symmetric: bool = False
     delay: int = 0
     freeze_bn_delay: int | None = None
+    learn_ranges: bool = True
     strict: bool = False
     keep_zeros: bool = True
     backend: str = "auto"

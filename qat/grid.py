@@ -24,6 +24,7 @@ class Grid:
     """
 
     packed: tf.Tensor  # [scale, zero_point, top_code, active]
+    learns: bool = False  # Then an op that rounds to it gives `packed` a `range_gradient`.
 
     @cached_property
     def _fields(self) -> list[tf.Tensor]:
@@ -36,6 +37,16 @@ class Grid:
     @cached_property
     def active(self) -> tf.Tensor:
         return self._fields[3] > 0
+
+    def range_gradient(self, sums: tf.Tensor) -> tf.Tensor:
+        """The gradients of the range's low and high end, in place of the scale's and zero point's.
+
+        Takes the sums of the output's gradient: times the rounding error in steps, where the grid
+        clipped above, and where it clipped below.
+        """
+        rounded, above, below = tf.unstack(sums, 3)
+        by_step = rounded / tf.maximum(self.top_code, 1)
+        return tf.stack([below - by_step, above + by_step, 0.0, 0.0])
 
     def stretched(self, factor: tf.Tensor | float) -> "Grid":
         return Grid(self.packed * tf.stack([factor, 1.0, 1.0, 1.0]))

@@ -77,6 +77,12 @@ def across_replicas(observed: tf.Tensor) -> tf.Tensor:
     return widest(tf.unstack(context.all_gather(observed[None], 0), context.num_replicas_in_sync))
 
 
+def summed_across_replicas(tensor: tf.Tensor) -> tf.Tensor:
+    context = tf.distribute.get_replica_context()
+    alone = context is None or context.num_replicas_in_sync == 1
+    return tensor if alone else tf.reduce_sum(context.all_gather(tensor[None], 0), 0)
+
+
 def _own_copy(variable: tf.Variable) -> tf.Variable:
     """Replicas compute the same update, so each writes its own copy, without another exchange."""
     in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
@@ -109,11 +115,23 @@ class Ranges:
             for key, row in zip(keys, rows, strict=True)
         ]
 
+    def add(self, keys: Sequence[str], changes: tf.Tensor) -> list[tf.Operation]:
+        rows = tf.unstack(changes, len(keys))
+        return [
+            _own_copy(self.variables[key]).assign_add(row, read_value=False)
+            for key, row in zip(keys, rows, strict=True)
+        ]
+
     def commit(
-        self, keys: Sequence[str], table: tf.Tensor, observed: tf.Tensor, step: tf.Tensor
+        self,
+        keys: Sequence[str],
+        table: tf.Tensor,
+        observed: tf.Tensor,
+        step: tf.Tensor,
+        held: tf.Tensor | bool,
     ) -> list[tf.Operation]:
         """Ends the training step that began at `step`. Several calls in one loss count once."""
-        writes = self.write(keys, updated(table, observed))
+        writes = self.write(keys, tf.where(held, table, updated(table, observed)))
         return [*writes, _own_copy(self.step).assign(step + 1, read_value=False)]
 
 

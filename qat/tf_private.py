@@ -6,6 +6,7 @@ import functools
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
+from unittest import mock
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
@@ -17,7 +18,7 @@ from tensorflow.python.eager.polymorphic_function.polymorphic_function import (
 )
 from tensorflow.python.framework import convert_to_constants, op_def_registry
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
-from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops import control_flow_state, control_flow_util
 from tensorflow.python.saved_model import save_context
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,6 +60,18 @@ def hidden_from_tapes() -> Iterator[Callable[[], Sequence[tf.Variable]]]:
         yield watcher.watched_variables
 
 
+@contextlib.contextmanager
+def _no_zeros_for_our_ops() -> Iterator[None]:
+    """tf.gradients makes zeros for every unread output, and the native ops have up to ten each."""
+    original = control_flow_state.ZerosLike
+
+    def zeros_like(op: tf.Operation, index: int) -> tf.Tensor | None:
+        return None if op.type.startswith("Qat") else original(op, index)
+
+    with mock.patch.object(control_flow_state, "ZerosLike", zeros_like):
+        yield
+
+
 def record_on_tapes(
     outputs: Sequence[tf.Tensor],
     inputs: Sequence[tf.Tensor],
@@ -74,7 +87,7 @@ def record_on_tapes(
     sources = [*inputs, *(variable.handle for variable in variables)]
 
     def backward(*gradients: tf.Tensor) -> list[tf.Tensor | None]:
-        with record.stop_recording():
+        with record.stop_recording(), _no_zeros_for_our_ops():
             results = tf.gradients(
                 list(outputs), sources, list(gradients), stop_gradients=list(inputs)
             )
@@ -230,7 +243,7 @@ def set_attribute(op: tf.Operation, name: str, **value: Any) -> None:
 
 def in_control_flow(op: tf.Operation) -> bool:
     """Whether the op is inside a TF1 `cond` or `while_loop`."""
-    return op._control_flow_context is not None
+    return control_flow_util.IsInCond(op) or control_flow_util.IsInWhileLoop(op)
 
 
 def saved_as(variable: tf.Variable) -> tuple[str, str]:

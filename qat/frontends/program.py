@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from qat.frontends.collection import collector_paused
 from qat.ranges import Ranges
 from qat.rewriters.plan import Plan
 
@@ -63,6 +64,7 @@ class Program:
         shapes = (spec.shape for spec in self.flat_specs)
         return self.with_shapes([[*(n or size for n in s[:1]), *s[1:]] for s in shapes])
 
+    @collector_paused()
     def wrapped(self) -> tuple[Any, Traced]:
         """Traces into a graph of its own, which pieces can be cut from."""
         traces = []

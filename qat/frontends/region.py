@@ -13,11 +13,13 @@ from qat import tf_private
 from qat.config import Config
 from qat.errors import QatError
 from qat.frontends import sparsity
+from qat.frontends.collection import collector_paused
 from qat.frontends.inlining import functions_inlined
 from qat.kernels.choice import stock_ops_only
 from qat.kernels.gradients import with_gradient
 from qat.ranges import NO_RANGES, Ranges, across_replicas
 from qat.rewriters.dataflow import Dataflow, needed_for
+from qat.rewriters.learning import learning_phase
 from qat.rewriters.lowering import Lowering, backends_for
 from qat.rewriters.phase import inference_phase, training_phase
 from qat.rewriters.plan import Plan
@@ -117,7 +119,7 @@ class Rewriter:
     def in_graph(self, args: Any, kwargs: dict[str, Any]) -> Results:
         ranges = self.ranges
         _captured((args, kwargs))  # While tapes see it, or they would lose a watched eager input.
-        with tf_private.hidden_from_tapes() as variables_read:
+        with collector_paused(), tf_private.hidden_from_tapes() as variables_read:
             results, flow, region = trace(lambda: self.call(args, kwargs), (args, kwargs))
             plan = self.planner(flow)
             if not plan.has_kernels:
@@ -127,6 +129,9 @@ class Rewriter:
             phase = (training_phase if self.training else inference_phase)(plan, table, step)
             old = {tensor.name: tensor for tensor in symbolic(results) if tensor.dtype.is_floating}
             sources = _from_outside(region, list(old.values()))
+            if self.training:
+                sources.append(anchor := tf.zeros([]))  # All sources get their gradient.
+                phase = learning_phase(plan, phase, ranges, table, step, [anchor])
             for_export = not self.training and tf_private.is_making_concrete()
             with tf.name_scope("qat"), stock_ops_only(for_export):
                 lowering = Lowering(plan, phase, backends_for(plan), list(old.values()))
@@ -135,7 +140,7 @@ class Rewriter:
                 observed = across_replicas(lowering.observed())
                 # Read again: where one loss calls a model twice, each commit builds on the last.
                 new = after_backward(
-                    new, lambda: ranges.commit(keys, ranges.read(keys), observed, step)
+                    new, lambda: ranges.commit(keys, ranges.read(keys), observed, step, phase.held)
                 )
             else:
                 new = tf.identity_n(new)  # A tape needs outputs that are no inputs and differ.

@@ -13,10 +13,13 @@ from qat.grid import Grid, weight_grid
 from qat.kernels.gradients import with_gradient_of
 from qat.kernels.interface import BatchNorm, Bounds, Convolution, Formula, Layer
 
+_CLIPPED = 127
+
 
 class Rounding(NamedTuple):
     bounds: Bounds
     dtype: tf.DType  # Of the data.
+    learns: bool = False
 
 
 class Result(NamedTuple):
@@ -24,6 +27,9 @@ class Result(NamedTuple):
     grid: tf.Tensor
     observed: tf.Tensor
     saved: tf.Tensor  # Whether the gradient passes; see `_flagged` for a batch norm's.
+    errors: (
+        tf.Tensor | None
+    )  # Of rounding, in 1/128 of a step, or _CLIPPED above or below the grid.
 
 
 def _divide(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
@@ -38,13 +44,23 @@ def rounded(how: Rounding, steps: tf.Tensor, packed: tf.Tensor) -> Result:
     bottom = tf.where(target.active, -target.zero_point, low)
     top = tf.where(target.active, target.top_code - target.zero_point, high)
     clamped = tf.minimum(tf.maximum(steps, low), high)
-    data = tf.where(target.active, tf.math.rint(clamped), clamped)
-    data = tf.minimum(tf.maximum(data, bottom), top)
+    code = tf.where(target.active, tf.math.rint(clamped), clamped)
+    data, errors = tf.minimum(tf.maximum(code, bottom), top), None
+    if how.learns:
+        error = tf.math.rint((code - clamped) * 128) + (code - data) * 256
+        errors = tf.cast(tf.clip_by_value(error, -_CLIPPED, _CLIPPED), tf.int8)
     passes = (steps > tf.maximum(low, bottom - 0.5)) & (steps < tf.minimum(high, top + 0.5))
     ends = tf.stack([tf.minimum(tf.reduce_min(steps), 0), tf.maximum(tf.reduce_max(steps), 0)])
     grid = target.stretched(tf.where(tf.reduce_all(tf.math.is_finite(ends)), 1.0, float("nan")))
     observed = tf.minimum(tf.maximum(ends, low), high) * grid.scale
-    return Result(tf.cast(data, how.dtype), grid.packed, observed, passes)
+    return Result(tf.cast(data, how.dtype), grid.packed, observed, passes, errors)
+
+
+def range_gradient(_: None, gradient: tf.Tensor, errors: tf.Tensor, packed: tf.Tensor) -> tf.Tensor:
+    real, error = tf.cast(gradient, tf.float32) / Grid(packed).scale, tf.cast(errors, tf.float32)
+    factors = [tf.where(tf.abs(error) < _CLIPPED, error / 128, 0.0)]
+    factors += [tf.cast(tf.equal(error, end), tf.float32) for end in (_CLIPPED, -_CLIPPED)]
+    return Grid(packed).range_gradient(tf.stack([tf.reduce_sum(real * one) for one in factors]))
 
 
 def quantized(how: Rounding, values: tf.Tensor, target: tf.Tensor) -> Result:

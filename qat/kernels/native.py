@@ -25,16 +25,28 @@ from qat.kernels.interface import (
 )
 from qat.kernels.staging import staged
 
-_CARRIER, _SAVED = 2, 5  # Among an op's outputs.
+_CARRIER, _SAVED, _CONVOLVED = 2, 5, 10  # Among an op's outputs.
 
 
 def _ops() -> Any:
     return library.load()
 
 
-def _rounded(outputs: Sequence[tf.Tensor]) -> Rounded:
-    outputs[3].set_shape([4])
-    return Rounded(Edge(outputs[:3], Grid(outputs[3])), outputs[4])
+def _rounding(
+    op: Any, target: Grid, bounds: Bounds, *inputs: Any, **attributes: Any
+) -> tuple[Rounded, Any]:
+    """Runs an op that rounds. Also returns all its outputs."""
+    outputs = op(*inputs, target.packed, **bounds._asdict(), learns=target.learns, **attributes)
+    codes, values, carrier, grid, observed = outputs[:5]
+    grid.set_shape([4])
+    if target.learns:
+
+        def backward(gradient: tf.Tensor) -> list[tf.Tensor]:
+            sums = _ops().qat_range_gradient(gradient, outputs.errors)
+            return [gradient, target.range_gradient(sums)]
+
+        (carrier,) = with_gradient([carrier], [carrier, target.packed], backward)
+    return Rounded(Edge((codes, values, carrier), Grid(grid)), observed), outputs
 
 
 def _tables(
@@ -60,7 +72,7 @@ class Native:
     gradient_dtype: tf.DType
 
     def quantize(self, values: tf.Tensor, target: Grid, bounds: Bounds = UNBOUNDED) -> Rounded:
-        return _rounded(_ops().qat_quantize(values, target.packed, *bounds, self.gradient_dtype))
+        return _rounding(_ops().qat_quantize, target, bounds, values, G=self.gradient_dtype)[0]
 
     def dequantize(self, x: Edge) -> tf.Tensor:
         values = _ops().qat_dequantize(*x.data, x.grid.packed)
@@ -76,7 +88,7 @@ class Native:
         if isinstance(formula, Product) and (_are_gains(x, last) or _are_gains(last, x)):
             x, small = (x, last) if _are_gains(last, x) else (last, x)
             gains = tf.reshape(self.dequantize(small), [-1, x.shape[3]])
-            return _rounded(_ops().qat_gate(*x.data, x.grid.packed, gains, target.packed, *bounds))
+            return _rounding(_ops().qat_gate, target, bounds, *x.data, x.grid.packed, gains)[0]
         if isinstance(formula, Mean) and formula.axes == (1, 2) and x.shape.rank == 4:
             means = _ops().qat_pixel_means(*x.data, x.grid.packed).means
             return self.quantize(
@@ -88,9 +100,7 @@ class Native:
         values = tf.stop_gradient(x.data[1])
         values.set_shape([None] * x.shape.rank)
         tables = map(tf.stop_gradient, staged(_tables, curve, values, x.grid.packed, target.packed))
-        return _rounded(
-            _ops().qat_look_up(*x.data, x.grid.packed, *tables, target.packed, *UNBOUNDED)
-        )
+        return _rounding(_ops().qat_look_up, target, UNBOUNDED, *x.data, x.grid.packed, *tables)[0]
 
     def move(self, inputs: Sequence[Edge], forward: Any, backward: Any) -> Edge:
         codes, values, carriers = zip(*(x.data for x in inputs), strict=True)
@@ -100,7 +110,7 @@ class Native:
 
     def add(self, a: Edge, b: Edge, target: Grid, bounds: Bounds) -> Rounded:
         addends = (*a.data, a.grid.packed, *b.data, b.grid.packed)
-        return _rounded(_ops().qat_add(*addends, target.packed, *bounds))
+        return _rounding(_ops().qat_add, target, bounds, *addends)[0]
 
     def max_pool(self, x: Edge, window: Window) -> Edge:
         return Edge(_ops().qat_max_pool(*x.data, x.grid.packed, **vars(window))[:3], x.grid)
@@ -114,7 +124,10 @@ class Native:
         expose_convolved: bool = False,
     ) -> LayerOutput:
         absent = tf.constant([])
-        outputs = _ops().qat_layer(
+        rounded, outputs = _rounding(
+            _ops().qat_layer,
+            target,
+            layer.bounds,
             *x.data,
             x.grid.packed,
             layer.kernel,
@@ -122,22 +135,25 @@ class Native:
             *(layer.batch_norm or [absent] * 4),
             batch_statistics,
             tf.convert_to_tensor(layer.output_size, tf.int32),
-            target.packed,
             **vars(layer.convolution),
-            **layer.bounds._asdict(),
             weight_bits=layer.weight_bits,
             per_channel=layer.per_channel,
             epsilon=layer.epsilon,
             unbiased_variance=layer.unbiased_variance,
             expose_convolved=expose_convolved,
         )
-        return LayerOutput(_rounded(outputs), outputs.mean, outputs.variance, outputs.convolved)
+        return LayerOutput(rounded, outputs.mean, outputs.variance, outputs.convolved)
 
 
 def _shaped_like(tensor: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
     if tf.is_symbolic_tensor(gradient):
         gradient.set_shape(tensor.shape)
     return gradient
+
+
+def _is_absent(gradient: tf.Tensor | None) -> bool:
+    """tf.gradients may fill in zeros for an output that nothing differentiable reads."""
+    return gradient is None or gradient.op.type == "ZerosLike"
 
 
 def _attributes(op: tf.Operation, geometry: type) -> dict[str, Any]:
@@ -197,12 +213,11 @@ def _max_pool_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tenso
 @tf.RegisterGradient("QatLayer")
 def _layer_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
     codes, values, _, grid, *parameters, _, _, batch_statistics, output_size, _ = op.inputs
-    # tf.gradients fills in zeros for an output that nothing differentiable reads.
-    direct = gradients[-1]
-    if not op.get_attr("expose_convolved") or direct.op.type == "ZerosLike":
+    direct = gradients[_CONVOLVED]
+    if not op.get_attr("expose_convolved") or _is_absent(direct):
         direct = tf.constant([])
     main = gradients[_CARRIER]
-    if main.op.type == "ZerosLike":  # Of the empty carrier.
+    if _is_absent(main):
         main = tf.zeros_like(op.outputs[_SAVED])
     carried, *results = _ops().qat_layer_gradient(
         codes,
@@ -229,5 +244,5 @@ def _no_second_order(op: tf.Operation, *gradients: tf.Tensor) -> None:
     raise LookupError("the native op has no second-order gradient; use backend='portable'")
 
 
-for _name in ("Pass", "LookUp", "Gate", "Layer", "MaxPool"):
+for _name in ("Pass", "Range", "LookUp", "Gate", "Layer", "MaxPool"):
     tf.RegisterGradient(f"Qat{_name}Gradient")(_no_second_order)

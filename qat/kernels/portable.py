@@ -53,9 +53,11 @@ class Portable:
     def _convolves_in_xla(self) -> bool:
         return self.xla in (Xla.EACH_OP, Xla.CALLER)
 
-    def _rounding(self, bounds: Bounds) -> Rounding:
+    def _rounding(self, bounds: Bounds, target: Grid) -> Rounding:
         return Rounding(
-            bounds, tf.bfloat16 if self.narrow and self._convolves_in_xla else tf.float32
+            bounds,
+            tf.bfloat16 if self.narrow and self._convolves_in_xla else tf.float32,
+            target.learns,
         )
 
     def _run(self, function: Callable[..., Any], settings: Any, *tensors: Any) -> Any:
@@ -77,11 +79,19 @@ class Portable:
         data, saved = tf_private.optimization_barrier(result.data, result.saved)
         return result._replace(data=data, saved=saved)
 
-    def _rounded(
-        self, result: Result, shape: Any, inputs: Sequence[tf.Tensor], backward: Any
-    ) -> Rounded:
-        result.data.set_shape(shape)
-        data = result.data if self.imported else with_gradient([result.data], inputs, backward)[0]
+    def _differentiable(
+        self, outputs: list[tf.Tensor], inputs: Sequence[tf.Tensor], backward: Any
+    ) -> Any:
+        return outputs if self.imported else with_gradient(outputs, inputs, backward)
+
+    def _rounded(self, result: Result, data: tf.Tensor, target: Grid) -> Rounded:
+        if target.learns:
+
+            def backward(gradient: tf.Tensor) -> list[tf.Tensor]:
+                arguments = gradient, result.errors, target.packed
+                return [gradient, self._run(arithmetic.range_gradient, None, *arguments)]
+
+            (data,) = with_gradient([data], [data, target.packed], backward)
         grid, observed = map(tf.stop_gradient, (result.grid, result.observed))
         return Rounded(Edge(tf.identity(data, "codes"), Grid(grid)), observed)
 
@@ -94,10 +104,14 @@ class Portable:
             arguments = gradient, result.saved, list(scales), target.packed
             return _shaped(self._run(arithmetic.passed, inputs[0].dtype, *arguments), inputs)
 
-        return self._rounded(result, inputs[0].shape, inputs, backward)
+        result.data.set_shape(inputs[0].shape)
+        (data,) = self._differentiable([result.data], inputs, backward)
+        return self._rounded(result, data, target)
 
     def quantize(self, values: tf.Tensor, target: Grid, bounds: Bounds = UNBOUNDED) -> Rounded:
-        result = self._run(arithmetic.quantized, self._rounding(bounds), values, target.packed)
+        result = self._run(
+            arithmetic.quantized, self._rounding(bounds, target), values, target.packed
+        )
         return self._linear(result, [values], [1.0], target)
 
     def dequantize(self, x: Edge) -> tf.Tensor:
@@ -105,19 +119,22 @@ class Portable:
 
     def add(self, a: Edge, b: Edge, target: Grid, bounds: Bounds) -> Rounded:
         data, grids = [a.data, b.data], [a.grid.packed, b.grid.packed]
-        result = self._run(arithmetic.added, self._rounding(bounds), data, grids, target.packed)
+        result = self._run(
+            arithmetic.added, self._rounding(bounds, target), data, grids, target.packed
+        )
         return self._linear(result, data, [a.grid.scale, b.grid.scale], target)
 
     def apply(
         self, formula: Formula, inputs: Sequence[Edge], target: Grid, bounds: Bounds = UNBOUNDED
     ) -> Rounded:
-        how, data = (formula, self._rounding(bounds)), [x.data for x in inputs]
+        how, data = (formula, self._rounding(bounds, target)), [x.data for x in inputs]
         arguments = data, [x.grid.packed for x in inputs], target.packed
 
         def backward(gradient: tf.Tensor) -> list[tf.Tensor]:
             return _shaped(self._run(arithmetic.applied_gradient, how, gradient, *arguments), data)
 
-        return self._rounded(self._run(arithmetic.applied, how, *arguments), None, data, backward)
+        result = self._run(arithmetic.applied, how, *arguments)
+        return self._rounded(result, self._differentiable([result.data], data, backward)[0], target)
 
     def move(self, inputs: Sequence[Edge], forward: Any, backward: Any) -> Edge:
         return Edge(forward(*(x.data for x in inputs)), common_grid(inputs))
@@ -137,7 +154,7 @@ class Portable:
     ) -> LayerOutput:
         """Convolves once, with the codes of the unfolded kernel, and folds in the epilogue."""
         settings = LayerSettings(
-            self._rounding(layer.bounds),
+            self._rounding(layer.bounds, target),
             self.gradient_dtype,
             layer.epsilon,
             layer.unbiased_variance,
@@ -165,15 +182,11 @@ class Portable:
             pairs = zip(found, sources, strict=True)
             return _shaped([one for one, source in pairs if source is not None], present)
 
-        data = result.data
-        if not self.imported:
-            data, *more = with_gradient(
-                [data, convolved][: 1 + expose_convolved], present, backward
-            )
-            convolved = more[0] if more else None
-        grid, observed = map(tf.stop_gradient, (result.grid, result.observed))
-        rounded = Rounded(Edge(tf.identity(data, "codes"), Grid(grid)), observed)
-        return LayerOutput(rounded, output.mean, output.variance, convolved)
+        outputs = [result.data, convolved][: 1 + expose_convolved]
+        data, convolved, *_ = *self._differentiable(outputs, present, backward), None
+        return LayerOutput(
+            self._rounded(result, data, target), output.mean, output.variance, convolved
+        )
 
 
 class _LayerPlan(NamedTuple):

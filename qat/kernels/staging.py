@@ -20,12 +20,18 @@ def _own_size(leaf: Any) -> Any:
     return None if leaf is None else tf.TensorSpec(leaf.shape, leaf.dtype.base_dtype)
 
 
-def _function(function: Callable[..., Any], settings: Hashable, compiled: bool) -> Any:
+def _function(
+    function: Callable[..., Any], settings: Hashable, compiled: bool, shared: bool = True
+) -> Any:
     def bound(*tensors: Any) -> Any:
         return function(settings, *tensors)
 
     bound.__name__ = f"qat_{function.__name__.strip('_')}"
-    return tf.function(bound, autograph=False, jit_compile=compiled or None)
+    # Inlined at every layer, it would take TensorFlow's optimizer longer than all the rest.
+    attributes = {"_noinline": True} if shared and not compiled else None
+    return tf.function(
+        bound, autograph=False, jit_compile=compiled or None, experimental_attributes=attributes
+    )
 
 
 _shared_function = functools.lru_cache(1024)(_function)
@@ -72,7 +78,9 @@ class Imported:
     def __call__(self, function: Callable[..., Any], settings: Hashable, *arguments: Any) -> Any:
         arguments = _as_tensors(arguments)
         specs = tf.nest.map_structure(_any_size, arguments)
-        concrete = self._function(function, settings, False).get_concrete_function(*specs)
+        concrete = self._function(function, settings, False, shared=False).get_concrete_function(
+            *specs
+        )
         if concrete.name not in self._defined:
             library = {"function": [concrete.function_def]}
             tf.graph_util.import_graph_def(tf.compat.v1.GraphDef(library=library))

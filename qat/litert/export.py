@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from qat.errors import QatError
 from qat.files import write_atomically
+from qat.frontends.collection import collector_paused
 from qat.frontends.pieces import cut
 from qat.frontends.program import Program, Traced
 from qat.litert.float_part import converted, obstacle
@@ -45,6 +46,7 @@ def _traced(program: Program, batch_size: int | None) -> tuple[Program, Any, Tra
     return _traced(program, 1) if has_loop and not batch_size else (program, wrapped, traced)
 
 
+@collector_paused()
 def exported(
     program: Program,
     integer_io: bool = False,

@@ -16,6 +16,7 @@ class Phase:
     grids: Mapping[Quantizer, Grid]
     training: bool = False
     batch_statistics: tf.Tensor | bool = True  # For the batch norms that were traced to use them.
+    held: tf.Tensor | bool = False  # The rows of the table that observations no longer move.
 
 
 def _extremes(weight: tf.Tensor) -> tf.Tensor:

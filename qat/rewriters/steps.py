@@ -108,7 +108,7 @@ def on_shared_grid(backend: Backend, match: Match, inputs: Sequence[Value], targ
     if _is_no_op(match):
         return inputs[0]
     stretch = max(x.stretch for x in inputs) * (match.detail if match.kind == "dropout" else 1)
-    grid = target if stretch == 1 else target.stretched(stretch)
+    grid = Grid(target.packed) if stretch == 1 else target.stretched(stretch)
     alike = all(x.stretch == stretch for x in inputs) and any(backend in x.edges for x in inputs)
     edge = None
     if match.kind == "max_pool" and math.prod(match.detail.size) <= LARGEST_WINDOW:

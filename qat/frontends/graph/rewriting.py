@@ -14,6 +14,7 @@ from qat.frontends.graph.network import GraphNames, find_network, variable_behin
 from qat.kernels.portable import Portable
 from qat.kernels.staging import Imported
 from qat.ranges import STATE_SIZE, Ranges
+from qat.rewriters.learning import learning_phase
 from qat.rewriters.lowering import Backends, Lowering, backends_for, placed_like
 from qat.rewriters.patterns.epilogue import Linear
 from qat.rewriters.phase import Phase, inference_phase, training_phase
@@ -95,11 +96,18 @@ def _rewrite(plan: Plan, backends: Backends, record: records.Record) -> None:
 
     if record.training:
         committing = Committing(backends)
-        lowering = _lower(plan, training_phase(plan, table, step), committing, record)
+        # Whatever a script trains, the last layer is nearly always part of it.
+        anchors = [
+            tensor for tensor in _kernels(plan)[-1].tensors().values() if tensor.dtype == tf.float32
+        ]
+        phase = learning_phase(
+            plan, training_phase(plan, table, step), ranges, table, step, anchors
+        )
+        lowering = _lower(plan, phase, committing, record)
         committing.on_gradient(
             lowering.observations,
             lambda seen: tf.group(
-                ranges.commit(keys, table, seen, step), widths.assign(wanted_widths)
+                ranges.commit(keys, table, seen, step, phase.held), widths.assign(wanted_widths)
             ),
         )
         tf.constant(record.encode(), name=records.NAME)

@@ -6,6 +6,7 @@ from typing import Any
 from qat import tf_private
 from qat.config import Config
 from qat.errors import QatError
+from qat.frontends.collection import collector_paused
 from qat.frontends.keras import entries, saving, tfmot
 from qat.frontends.keras.copying import copy_model
 from qat.frontends.keras.state import CALL, State, entry_specs
@@ -30,7 +31,8 @@ class QatModel:
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
         state: State = self._qat_state
         calls = state.calls
-        logs = tf_private.autographed(self._qat_base.train_step.__get__(self))(*args, **kwargs)
+        with collector_paused():
+            logs = tf_private.autographed(self._qat_base.train_step.__get__(self))(*args, **kwargs)
         state.steps_call_model |= state.calls > calls  # Later steps may reuse a trace.
         if not state.steps_call_model:
             raise QatError(
@@ -123,6 +125,7 @@ def _convert(model: Any, state: State) -> Any:
     return model
 
 
+@collector_paused()
 def quantize(model: Any, config: Config, in_place: bool, example: Any, entry_points: Any) -> Any:
     keras = version_of(model)
     if not isinstance(model, keras.module.Model):

@@ -74,4 +74,17 @@ void PassGradient(Reals dy, Reals saved, int64_t size, Reals out, const Workers&
   });
 }
 
+RangeSums SumByError(Reals dy, const int8_t* errors, int64_t size, const Workers& workers) {
+  const Chunks chunks(size, 1);
+  std::vector<RangeSums> sums(chunks.count());
+  chunks.For(workers, [&](Chunk chunk) {
+    sums[chunk.index] = Simd::Get().SumByError(dy + chunk.begin, errors + chunk.begin, chunk.size);
+  });
+  RangeSums all;
+  for (const RangeSums& one : sums) {
+    all = {all.rounded + one.rounded, all.above + one.above, all.below + one.below};
+  }
+  return all;
+}
+
 }  // namespace qat

@@ -19,11 +19,12 @@ struct Output {
   Activation activation;
   Reals saved;
   Bounds bounds;
+  int8_t* errors = nullptr;  // Only for a range that is being learned.
 
   // Runs the epilogue on one chunk of accumulators.
   Extent Finish(Chunk chunk, const float* accumulators, const Epilogue& epilogue) const {
     return Simd::Get().Finish(accumulators, chunk.size, epilogue, activation + chunk.begin,
-                              saved + chunk.begin);
+                              saved + chunk.begin, errors ? errors + chunk.begin : nullptr);
   }
   float low_in_steps() const { return bounds.low / activation.grid.scale; }
   float high_in_steps() const { return bounds.high / activation.grid.scale; }
@@ -37,6 +38,8 @@ void Dequantize(Activation, int64_t size, float* values, const Workers&);
 
 // The gradient of Quantize and of Add: dy where the output was not clipped, otherwise 0.
 void PassGradient(Reals dy, Reals saved, int64_t size, Reals out, const Workers&);
+
+RangeSums SumByError(Reals dy, const int8_t* errors, int64_t size, const Workers&);
 
 }  // namespace qat
 

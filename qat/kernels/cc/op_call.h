@@ -92,15 +92,17 @@ class Call {
             Data<float>(Allocate(1, shape, !grid.active)), grid};
   }
 
-  // Sets the six outputs of an op that rounds to the grid in its last input.
+  // Sets the first six outputs, and the last, of an op that rounds to the grid in its last input.
   void Produce(const tf::TensorShape& shape, Bounds bounds, const std::vector<Grid>& input_grids,
                const std::function<Extent(const Output&)>& compute, bool saves = true) const {
     Grid grid = ReadGrid((*this)[context_->num_inputs() - 1]);
     for (const Grid& input : input_grids) {
       Require(!input.active == !grid.active, "an op's grids must be all active or all inactive");
     }
-    const Extent extent = compute(
-        {AllocateActivation(shape, grid), AsReals(Allocate(5, shape, saves && Wants(5))), bounds});
+    const bool learns = grid.active && Attr<bool>(context_->op_kernel().def(), "learns");
+    int8_t* errors = Data<int8_t>(Allocate(context_->num_outputs() - 1, shape, learns));
+    const Extent extent = compute({AllocateActivation(shape, grid),
+                                   AsReals(Allocate(5, shape, saves && Wants(5))), bounds, errors});
     if (!extent.finite) grid.scale = std::numeric_limits<float>::quiet_NaN();
     *Data<Grid>(Allocate(3, {4})) = grid;
     float* observed = Data<float>(Allocate(4, {2}));

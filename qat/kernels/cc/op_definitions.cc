@@ -28,6 +28,9 @@ using tensorflow::shape_inference::UnknownShape;
       .Output("observed: float")                       \
       .Output("saved: G")
 
+// The last output of an op that rounds. It is empty unless the grid is active and `learns`.
+#define QAT_ERRORS_OUTPUT Attr("learns: bool").Output("errors: int8")
+
 // `paddings` is the zeros at the top, bottom, left and right. SAME's padding goes around them.
 #define QAT_WINDOW_ATTRS \
   Attr("strides: list(int)").Attr("same_padding: bool").Attr("paddings: list(int)")
@@ -39,7 +42,9 @@ using tensorflow::shape_inference::UnknownShape;
       .Attr("dilations: list(int)")         \
       .Attr("weight_bits: int")
 
-REGISTER_OP("QatQuantize").Input("values: float").QAT_ACTIVATION_OUTPUT.SetShapeFn(UnknownShape);
+REGISTER_OP("QatQuantize")
+    .Input("values: float")
+    .QAT_ACTIVATION_OUTPUT.QAT_ERRORS_OUTPUT.SetShapeFn(UnknownShape);
 
 REGISTER_OP("QatDequantize")
     .QAT_ACTIVATION_INPUT("")
@@ -49,13 +54,20 @@ REGISTER_OP("QatDequantize")
 REGISTER_OP("QatAdd")
     .QAT_ACTIVATION_INPUT("a_")
     .QAT_ACTIVATION_INPUT("b_")
-    .QAT_ACTIVATION_OUTPUT.SetShapeFn(UnknownShape);
+    .QAT_ACTIVATION_OUTPUT.QAT_ERRORS_OUTPUT.SetShapeFn(UnknownShape);
 
 REGISTER_OP("QatPassGradient")
     .Input("gradient: G")
     .Input("saved: G")
     .QAT_GRADIENT_TYPE.Attr("T: {float, bfloat16}")
     .Output("input_gradient: T")
+    .SetShapeFn(UnknownShape);
+
+// See RangeSums.
+REGISTER_OP("QatRangeGradient")
+    .Input("gradient: G")
+    .Input("errors: int8")
+    .QAT_GRADIENT_TYPE.Output("sums: float")
     .SetShapeFn(UnknownShape);
 
 // While the grid is active, the results and slopes for the 256 codes count, and
@@ -66,7 +78,7 @@ REGISTER_OP("QatLookUp")
     .Input("code_slopes: float")
     .Input("value_results: float")
     .Input("value_slopes: float")
-    .QAT_ACTIVATION_OUTPUT.SetShapeFn(UnknownShape);
+    .QAT_ACTIVATION_OUTPUT.QAT_ERRORS_OUTPUT.SetShapeFn(UnknownShape);
 
 REGISTER_OP("QatLookUpGradient")
     .Input("codes: uint8")
@@ -87,7 +99,7 @@ REGISTER_OP("QatPixelMeans")
 REGISTER_OP("QatGate")
     .QAT_ACTIVATION_INPUT("")
     .Input("gains: float")
-    .QAT_ACTIVATION_OUTPUT.SetShapeFn(UnknownShape);
+    .QAT_ACTIVATION_OUTPUT.QAT_ERRORS_OUTPUT.SetShapeFn(UnknownShape);
 
 REGISTER_OP("QatGateGradient")
     .Input("gradient: G")
@@ -118,7 +130,7 @@ REGISTER_OP("QatLayer")
     .Output("weight_codes: int8")
     .Output("steps_and_gains: float")
     .Output("convolved: float")
-    .SetShapeFn(UnknownShape);
+    .QAT_ERRORS_OUTPUT.SetShapeFn(UnknownShape);
 
 REGISTER_OP("QatLayerGradient")
     .Input("codes: uint8")

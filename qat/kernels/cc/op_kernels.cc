@@ -59,6 +59,18 @@ struct PassGradientOp {
   }
 };
 
+struct RangeGradientOp {
+  explicit RangeGradientOp(const tf::NodeDef&) {}
+
+  void Run(const Call& call) const {
+    const int64_t size = call[1].NumElements();
+    if (size) RequireShape(call[0], call[1].shape(), "the gradient");
+    const RangeSums sums = SumByError(AsReals(call[0]), Data<int8_t>(call[1]), size, call.workers);
+    const double values[] = {sums.rounded, sums.above, sums.below};
+    std::copy_n(values, 3, Data<float>(call.Allocate(0, {3})));
+  }
+};
+
 struct LookUpOp {
   explicit LookUpOp(const tf::NodeDef& node) : bounds(ReadBounds(node)) {}
 
@@ -240,6 +252,7 @@ QAT_REGISTER(Quantize);
 QAT_REGISTER(Dequantize);
 QAT_REGISTER(Add);
 QAT_REGISTER(PassGradient);
+QAT_REGISTER(RangeGradient);
 QAT_REGISTER(LookUp);
 QAT_REGISTER(LookUpGradient);
 QAT_REGISTER(PixelMeans);

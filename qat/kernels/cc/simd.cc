@@ -49,8 +49,8 @@ class ChannelSums {
 };
 
 template <class Out, class Saved>
-Extent FinishAs(const float* in, int64_t size, const Epilogue& e, Grid grid, Out* out,
-                Saved* saved) {
+Extent FinishAs(const float* in, int64_t size, const Epilogue& e, Grid grid, Out* out, Saved* saved,
+                int8_t* errors) {
   const float *sign = e.sign.data(), *shift = e.shift.data(), *gain = e.gain.data();
   const float *offset = e.offset.data(), *center = e.center.data();
   const float* inverse_deviation = e.inverse_deviation.data();
@@ -75,6 +75,14 @@ Extent FinishAs(const float* in, int64_t size, const Epilogue& e, Grid grid, Out
           const Floats clipped = hn::Min(hn::Max(code, zero), top_code);
           passes = hn::And(passes, hn::Eq(code, clipped));
           Store(clipped, out + i, n);
+          if (errors) {
+            // A value beyond the grid is at least a whole code beyond, which saturates.
+            const Floats rounding =
+                hn::Round(hn::Mul(hn::Sub(hn::Round(t), t), hn::Set(kFloat, 128)));
+            const Floats error = hn::MulAdd(hn::Sub(code, clipped), hn::Set(kFloat, 256), rounding);
+            Store(hn::Clamp(error, hn::Set(kFloat, -kClipped), hn::Set(kFloat, kClipped)),
+                  errors + i, n);
+          }
         }
         if (!saved) return;
         const Floats normalised =
@@ -221,14 +229,11 @@ class Loops final : public Simd {
     return range;
   }
 
-  void MultiplyBySlopes(Reals dy, const uint8_t* codes, const float* slopes, int64_t size,
-                        Reals out) const override {
+  void MultiplyBySlopes(Reals dy, const float* slopes, int64_t size, Reals out) const override {
     Typed(dy, [=](auto* from) QAT_INLINE {
       ForLanes(size, [=](int64_t i, auto n) QAT_INLINE {
-        const Floats slope =
-            codes ? hn::GatherIndex(kFloat, slopes, hn::PromoteTo(kInt, LoadRaw(codes + i, n)))
-                  : Load(slopes + i, n);
-        Store(hn::Mul(LoadAhead(from + i, n), slope), static_cast<decltype(from)>(out.data) + i, n);
+        const Floats product = hn::Mul(LoadAhead(from + i, n), Load(slopes + i, n));
+        Store(product, static_cast<decltype(from)>(out.data) + i, n);
       });
     });
   }
@@ -275,13 +280,30 @@ class Loops final : public Simd {
   }
 
   Extent Finish(const float* in, int64_t size, const Epilogue& epilogue, Activation out,
-                Reals saved) const override {
+                Reals saved, int8_t* errors) const override {
     Extent extent;
     Typed(out, [&](auto* to) QAT_INLINE {
-      Typed(saved, [&](auto* kept)
-                       QAT_INLINE { extent = FinishAs(in, size, epilogue, out.grid, to, kept); });
+      Typed(saved, [&](auto* kept) QAT_INLINE {
+        extent = FinishAs(in, size, epilogue, out.grid, to, kept, errors);
+      });
     });
     return extent;
+  }
+
+  RangeSums SumByError(Reals dy, const int8_t* errors, int64_t size) const override {
+    const Floats clipped = hn::Set(kFloat, kClipped);
+    Floats rounded = hn::Zero(kFloat), above = rounded, below = rounded;
+    Typed(dy, [&](auto* from) QAT_INLINE {
+      ForLanes(size, [=, &rounded, &above, &below](int64_t i, auto n) QAT_INLINE {
+        const Floats g = LoadAhead(from + i, n), error = LoadAhead(errors + i, n);
+        rounded =
+            hn::MulAdd(g, hn::IfThenElseZero(hn::Lt(hn::Abs(error), clipped), error), rounded);
+        above = hn::Add(above, hn::IfThenElseZero(hn::Eq(error, clipped), g));
+        below = hn::Add(below, hn::IfThenElseZero(hn::Eq(error, hn::Neg(clipped)), g));
+      });
+    });
+    return {hn::ReduceSum(kFloat, rounded) / 128, hn::ReduceSum(kFloat, above),
+            hn::ReduceSum(kFloat, below)};
   }
 
   void GradientSums(Reals dy, Reals saved, int64_t size, int64_t channels,

@@ -50,6 +50,14 @@ struct CodeRange {
   int low = 255, high = 0;
 };
 
+// A rounding error is in 1/128 of a step, or this where the value lay above or below the grid.
+constexpr float kClipped = 127;
+
+// The sums of dy: times the rounding error in steps, where it was clipped above, and below.
+struct RangeSums {
+  double rounded = 0, above = 0, below = 0;
+};
+
 class Simd {
  public:
   // The best instruction set that the CPU has and QAT_MAX_ISA allows.
@@ -67,9 +75,7 @@ class Simd {
   // out = table[code]
   virtual CodeRange Translate(const uint8_t* codes, int64_t size, const uint8_t* table,
                               uint8_t* out) const = 0;
-  // out = dy * slopes[code] or, without codes, dy * slopes.
-  virtual void MultiplyBySlopes(Reals dy, const uint8_t* codes, const float* slopes, int64_t size,
-                                Reals out) const = 0;
+  virtual void MultiplyBySlopes(Reals dy, const float* slopes, int64_t size, Reals out) const = 0;
 
   // Sets largest[channel] to the greatest magnitude; a NaN is greater than any number.
   virtual void Magnitudes(const float* in, int64_t size, int64_t channels,
@@ -80,8 +86,9 @@ class Simd {
   // Sets sums[channel] to the sum, and sums[channels + channel] to the sum of squares.
   virtual void Moments(const float* in, int64_t size, int64_t channels, double* sums) const = 0;
   // `saved` gets the normalised value, whose lowest bit says whether the gradient passes.
-  virtual Extent Finish(const float* in, int64_t size, const Epilogue&, Activation out,
-                        Reals saved) const = 0;
+  virtual Extent Finish(const float* in, int64_t size, const Epilogue&, Activation out, Reals saved,
+                        int8_t* errors) const = 0;
+  virtual RangeSums SumByError(Reals dy, const int8_t* errors, int64_t size) const = 0;
   // Like Moments, for the passing dy and for that times the normalised value.
   virtual void GradientSums(Reals dy, Reals saved, int64_t size, int64_t channels,
                             double* sums) const = 0;
