@@ -43,7 +43,9 @@ def _inverted_residuals(x, version_3):
         activation, width = HardSwish if is_late else _relu6, 4 * x.shape[-1]
         y = _conv(_conv(x, width, activation=activation), None, 3, stride, activation)
         if is_late:
-            gate = layers.Conv2D(width // 4, 1, activation="relu")(layers.GlobalAveragePooling2D(keepdims=True)(y))
+            gate = layers.Conv2D(width // 4, 1, activation="relu")(
+                layers.GlobalAveragePooling2D(keepdims=True)(y)
+            )
             y = layers.Multiply()([y, HardSigmoid()(layers.Conv2D(width, 1)(gate))])
         y = _conv(y, channels)
         x = layers.Add()([x, y]) if y.shape[1:] == x.shape[1:] else y
@@ -67,10 +69,14 @@ BODIES = {
 
 def batches(data: Split, steps: int, seed: int) -> tf.data.Dataset:
     rng = np.random.default_rng(seed)
-    epochs = [rng.permutation(len(data.labels)) for _ in range(steps * BATCH // len(data.labels) + 1)]
+    epochs = [
+        rng.permutation(len(data.labels)) for _ in range(steps * BATCH // len(data.labels) + 1)
+    ]
     order = np.concatenate(epochs)[: steps * BATCH].reshape(steps, BATCH)
     images, labels = map(tf.constant, data)
-    return tf.data.Dataset.from_tensor_slices(order).map(lambda i: (tf.gather(images, i), tf.gather(labels, i)))
+    return tf.data.Dataset.from_tensor_slices(order).map(
+        lambda i: (tf.gather(images, i), tf.gather(labels, i))
+    )
 
 
 def compile_for(model: keras.Model, rate: float, steps: int) -> keras.Model:
@@ -85,7 +91,9 @@ def trained(name: str, data: Split, folder: Path) -> keras.Model:
     """The float model, from `folder` if it is there."""
     keras.utils.set_random_seed(0)
     image = keras.Input((28, 28, 1))
-    model = keras.Model(image, layers.Dense(10)(layers.GlobalAveragePooling2D()(BODIES[name](image))))
+    model = keras.Model(
+        image, layers.Dense(10)(layers.GlobalAveragePooling2D()(BODIES[name](image)))
+    )
     if not (path := folder / f"{name}.weights.h5").exists():
         # A delay that never ends is float training, on the faster op.
         steps = FLOAT_EPOCHS * len(data.labels) // BATCH

@@ -13,6 +13,7 @@ from qat.preprocessing import Preprocessing
 if TYPE_CHECKING:
     from qat.api import (
         calibrate,
+        choose_widths,
         create_eval_graph,
         create_training_graph,
         experimental_create_eval_graph,
@@ -36,6 +37,7 @@ __all__ = [
     "QatError",
     "Rule",
     "calibrate",
+    "choose_widths",
     "create_eval_graph",
     "create_training_graph",
     "experimental_create_eval_graph",

@@ -1,13 +1,14 @@
 """The public functions."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from qat.analysis import tensorboard
-from qat.config import Config, config_from
+from qat.analysis import mixed_precision, sensitivity, tensorboard
+from qat.config import Config, Rule, config_from
 from qat.errors import QatError
 from qat.files import require_writable
 from qat.frontends.function import QuantizedFunction
@@ -17,7 +18,7 @@ from qat.frontends.program import Program
 from qat.litert import export as litert
 from qat.rewriters.plan import Plan
 from qat.tuning import calibration
-from qat.tuning.batches import first_batch
+from qat.tuning.batches import as_batches, first_batch
 
 
 def quantize_model(
@@ -87,6 +88,20 @@ def calibrate(model: Any, batches: Any, *, steps: int | None = None) -> None:
         steps: Read at most this many batches.
     """
     calibration.calibrate(_program(model), batches, steps)
+
+
+def choose_widths(model: Any, batches: Any, average_bits: float, *, steps: int = 8) -> list[Rule]:
+    """Rules that give each layer of a quantized model the weight width that its sensitivity earns.
+
+    Args:
+        model: With ranges, from `calibrate` or training.
+        average_bits: The budget, as bits per weight.
+        steps: Read at most this many batches.
+    """
+    program = _program(model)
+    some = itertools.islice(as_batches(batches, program.input_specs), steps)
+    found = sensitivity.measure(program, some)
+    return mixed_precision.choose(program.wrapped()[1].plan, found, average_bits)
 
 
 def plan(model: Any) -> Plan:

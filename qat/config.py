@@ -154,7 +154,7 @@ class Config:
         return json.dumps({name: options[name] for name in names})
 
     def for_layer(self, path: str) -> LayerOptions:
-        rule = self._first_rule(path) or Rule("")
+        rule = self.rule_for(path) or Rule("")
         return LayerOptions(
             rule.skip,
             rule.weight_bits or self.weight_bits,
@@ -164,7 +164,7 @@ class Config:
 
     def require_rules_to_match(self, paths: Iterable[str]) -> None:
         paths = list(dict.fromkeys(paths))
-        used = {id(self._first_rule(path)) for path in paths}
+        used = {id(self.rule_for(path)) for path in paths}
         for rule in self.rules:
             if id(rule) in used:
                 continue
@@ -178,7 +178,7 @@ class Config:
                 "print(qat.plan(model)) lists them all"
             )
 
-    def _first_rule(self, path: str) -> Rule | None:
+    def rule_for(self, path: str) -> Rule | None:
         return next((rule for rule in self.rules if re.search(rule.regex, path)), None)
 
 

@@ -5,16 +5,17 @@ import json
 import os
 import re
 import shlex
-from collections import defaultdict
-from dataclasses import asdict, dataclass
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qat.analysis import comparison, page, sensitivity
-from qat.analysis.comparison import Quality
+from qat.analysis import comparison, mixed_precision, page, quality, sensitivity
 from qat.analysis.inspection import Inspection, inspect
+from qat.analysis.quality import Quality
+from qat.config import Rule
 from qat.errors import QatError
 from qat.files import write_atomically
 from qat.frontends.program import Program
@@ -24,7 +25,8 @@ from qat.tuning.data_files import DataFile
 
 FORMATS = {".txt": "text", ".json": "json", ".html": "html", ".htm": "html"}
 _EXAMINED_SAMPLES = 16  # For each layer's error and sensitivity.
-_SMALL_DROP, _HIGH_AGREEMENT, _SMALL_ERROR, _GOOD_GAIN = 0.01, 0.97, 0.05, 1.3
+_SMALL_DROP, _HIGH_AGREEMENT, _SMALL_ERROR, _LARGE_ERROR = 0.01, 0.97, 0.05, 0.2
+_GOOD_GAIN, _WORTH_MIXING = 1.3, 0.8
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +34,7 @@ class Report:
     name: str
     inspection: Inspection
     threads: int
+    timed_shapes: list[tuple[int, ...]]
     float_milliseconds: float
     milliseconds: float
     float_bytes: int
@@ -40,6 +43,7 @@ class Report:
     # For each of the inspection's layers that is quantized:
     errors: list[float | None]  # Of its output, relative to the float one, with all before it.
     sensitivities: list[float | None]  # Its own share in the outputs' squared error.
+    rules: list[Rule]  # Mixed weight widths in the same size, where those would do much better.
 
     def figures(self) -> list[tuple[str, str, str, str]]:
         """What is measured, the float and the quantized value, and the change."""
@@ -58,11 +62,17 @@ class Report:
             )
         if quality.agreement is not None:
             rows.append(("Same top class", "", f"{quality.agreement:.2%}", ""))
-        return [*rows, ("Output error", "", f"{quality.error:.2%}", "")]
+        return [
+            *rows,
+            *(
+                (f"Error of {name}", "", f"{error:.2%}", "")
+                for name, error in quality.errors.items()
+            ),
+        ]
 
     def method(self) -> str:
         return (
-            f"Latency is LiteRT's on this machine, with {self.threads} thread"
+            f"Latency is LiteRT's on this machine, for {', '.join(map(str, self.timed_shapes))}, with {self.threads} thread"
             f"{'s' * (self.threads > 1)}. Outputs are compared on {self.quality.samples} samples. "
             f"{self.quality.remark or ''}"
         ).strip()
@@ -76,12 +86,15 @@ class Report:
         ]
 
     def _is_accurate(self) -> bool:
+        """Classes speak only for the first output, and only if its error is not plainly large."""
         quality = self.quality
+        first, *others = [*quality.errors.values()] or [0.0]
+        holds = first <= _SMALL_ERROR and bool(quality.errors)
         if quality.accuracy is not None and quality.float_accuracy is not None:
-            return quality.float_accuracy - quality.accuracy <= _SMALL_DROP + 1e-9
-        if quality.agreement is not None:
-            return quality.agreement >= _HIGH_AGREEMENT
-        return quality.error <= _SMALL_ERROR
+            holds = quality.float_accuracy - quality.accuracy <= _SMALL_DROP + 1e-9
+        elif quality.agreement is not None:
+            holds = quality.agreement >= _HIGH_AGREEMENT and first <= _LARGE_ERROR
+        return holds and max(others, default=0) <= _SMALL_ERROR
 
     def advice(self) -> list[str]:
         steps, worst = [], self.most_sensitive(3)
@@ -93,6 +106,13 @@ class Report:
                 f"error. To keep them float, at some cost in speed, add --skip {skip}",
                 "To keep everything integer, fine-tune for an epoch after qat.quantize_model.",
             ]
+        if self.rules:
+            widths = Counter(rule.weight_bits for rule in self.rules if rule.weight_bits)
+            steps.append(
+                "Mixed weight widths would lose less in as many bits: "
+                f"{', '.join(f'{count} layers at {bits}' for bits, count in sorted(widths.items()))}. "
+                "Write them with --save_config FILE.json, and use that as --config."
+            )
         inside = [island for island in self.inspection.islands if island.place == "inside"]
         if inside:
             costliest = self.inspection.describe(max(inside, key=lambda island: island.converted))
@@ -167,17 +187,38 @@ def _by_row(
     )
 
 
+def _better_rules(plan: Plan, found: sensitivity.Sensitivity) -> list[Rule]:
+    if not found.weights:
+        return []
+    rules = mixed_precision.choose(plan, found, mixed_precision.average_bits(plan, found))
+    before, after = (mixed_precision.predicted_error(plan, found, one) for one in (None, rules))
+    return rules if after < _WORTH_MIXING * before else []
+
+
 def report(program: Program, data: DataFile, name: str, threads: int) -> Report:
     """For a program that has its ranges."""
-    wanted = max(_EXAMINED_SAMPLES // data.batch_size, 1)
-    batches = list(itertools.islice(data, wanted))
-    one = program.smallest(batches[0])
-    written = exported(program, sample=one).written
-    float_content = in_float(program)
-    times = comparison.latencies([float_content, written.content], one, threads)
-    quality = comparison.quality(float_content, written.content, data, os.cpu_count() or 1)
-    errors = comparison.tensor_errors(program, written, batches)
-    by_row = _by_row(program.wrapped()[1].plan, errors, sensitivity.measure(program, batches))
-    inspection = inspect(program, list(map(np.shape, one)))
-    sizes = len(float_content), len(written.content)
-    return Report(name, inspection, threads, *times, *sizes, quality, *by_row)  # type: ignore[call-arg, arg-type]
+    trace = program.trace  # The float file cannot have an op that only LiteRT knows.
+    program = replace(program, trace=lambda inputs: trace(inputs)._replace(ending=None))
+    samples = (
+        program.smallest([x[start:] for x in batch])
+        for batch in data
+        for start in range(0, len(batch[0]), program.flat_specs[0].shape[0] or 1)
+    )
+    few = list(itertools.islice(samples, _EXAMINED_SAMPLES))
+    traced, shapes = program.wrapped()[1], list(map(np.shape, few[0]))
+    written, float_content = exported(program, sample=few[0]).written, in_float(program)
+    files = float_content, written.content
+    times = comparison.latencies(files, few[0], threads)
+    found = sensitivity.measure(program, few)
+    errors, shares = _by_row(traced.plan, comparison.tensor_errors(program, written, few), found)
+    return Report(
+        name,
+        inspect(program, shapes),
+        threads,
+        shapes,
+        *(times[0], times[1], len(files[0]), len(files[1])),
+        quality.measure(*files, list(traced.outputs), data, os.cpu_count() or 1),
+        errors,
+        shares,
+        _better_rules(traced.plan, found),
+    )

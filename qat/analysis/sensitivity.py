@@ -11,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from qat.errors import QatError
 from qat.frontends.pieces import cut
 from qat.frontends.program import Program
 from qat.grid import Grid, weight_grid
+from qat.ranges import NO_RANGES
 from qat.rewriters.dataflow import producers, reachable
 from qat.rewriters.lowering import Lowering, backends_for
 from qat.rewriters.patterns.epilogue import Linear
@@ -64,6 +66,8 @@ def _weight_errors(node: Node, squares: tf.Tensor, values: dict, input_scale: tf
 
 
 def measure(program: Program, batches: Iterable[Sequence[np.ndarray]]) -> Sensitivity:
+    if not program.ranges.any_observed():
+        raise QatError(f"the model has no ranges yet: {NO_RANGES}")
     wrapped, traced = program.wrapped()
     plan, count = traced.plan, len(tf.nest.flatten(program.input_specs))
     rounding = {
@@ -104,7 +108,8 @@ def measure(program: Program, batches: Iterable[Sequence[np.ndarray]]) -> Sensit
     for index, batch in enumerate(batches):
         found = run(*map(tf.constant, batch), tf.constant(index))
         totals = found if totals is None else list(map(tf.add, totals, found))
-    assert totals is not None
+    if totals is None:
+        raise QatError("the data is empty")
     unit = max(float(totals[0]), 1e-30)
     values, scales = cut(wrapped, [], [[node.match.detail.tensors() for node in layers], scales])()
     return Sensitivity(

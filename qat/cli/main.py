@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import logging
 import os
 import sys
 
@@ -35,6 +36,8 @@ def _silence_native_logs() -> None:
     sys.stderr = open(os.dup(2), "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     faulthandler.enable()
+    for name in ("tensorflow", "absl"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.CRITICAL)
 
 
 def main() -> None:

@@ -50,14 +50,29 @@ def _saved_model(path: Path, given: Ends, config: Config) -> Program:
     results = zip(sorted(signature.structured_outputs), frozen.outputs, strict=True)
     outputs = {name: tensor.name for name, tensor in results}
     constants = {graph_defs.node_name(inputs.get(n, n)): v for n, v in given.constants.items()}
+    output_names = list(given.outputs or outputs)
     given = Ends(
         [inputs.get(name, name) for name in given.inputs],
-        [outputs.get(name, name) for name in given.outputs or outputs],
+        [outputs.get(name, name) for name in output_names],
         given.input_shapes,
         constants,
     )
-    aliases = {tensor: name for name, tensor in (*inputs.items(), *outputs.items())}
-    return _from_graph(graph_def, str(path), given, config, aliases=aliases)
+    aliases = {tensor: name for name, tensor in inputs.items()}
+    return _from_graph(
+        graph_def, str(path), given, config, aliases=aliases, output_names=output_names
+    )
+
+
+def _latest_checkpoint(folder: Path) -> str:
+    """By its step. The folder's `checkpoint` file has paths that go stale when it is moved."""
+
+    def step(meta: Path) -> list[int]:
+        return list(map(int, re.findall(r"\d+", meta.stem)[-1:]))
+
+    metas = sorted(folder.glob("*.meta"), key=step)
+    if len({re.sub(r"-\d+$", "", meta.stem) for meta in metas}) > 1:
+        raise QatError(f"{folder} has several checkpoints, such as {metas[-1].stem}; name one")
+    return str(metas[-1].with_suffix("") if metas else folder)
 
 
 def open_model(source: str | os.PathLike[str], given: Ends, config: Config) -> Program:
@@ -68,8 +83,7 @@ def open_model(source: str | os.PathLike[str], given: Ends, config: Config) -> P
         return _saved_model(path, given, config)
     if path.is_file() and path.suffix.lower() in (".keras", ".h5", ".hdf5"):
         return keras_files.program(path, given, config)
-    prefix = path.is_dir() and tf.train.latest_checkpoint(str(path))
-    prefix = prefix or _CHECKPOINT_PART.sub("", str(path))
+    prefix = _latest_checkpoint(path) if path.is_dir() else _CHECKPOINT_PART.sub("", str(path))
     if os.path.isfile(f"{prefix}.meta"):
         meta = graph_defs.read_proto(f"{prefix}.meta", tf.compat.v1.MetaGraphDef())
         return _from_graph(meta.graph_def, prefix, given, config, prefix)

@@ -1,6 +1,6 @@
 """Cuts a piece out of a traced function."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,7 +20,12 @@ def ops_between(feeds: Sequence[tf.Tensor], fetches: Sequence[tf.Tensor]) -> lis
     return list(reachable((tensor.op for tensor in fetches if tensor.name not in known), behind))
 
 
-def cut(wrapped: Any, feeds: Sequence[tf.Tensor], fetches: Any) -> Any:
+def cut(
+    wrapped: Any,
+    feeds: Sequence[tf.Tensor],
+    fetches: Any,
+    edit: Callable[[Any], None] | None = None,
+) -> Any:
     """A concrete function from `feeds` to the nest `fetches`. Unlike `prune`, it has no other op."""
     flat, source = tf.nest.flatten(fetches), wrapped.graph
     captures = {inner.name: outer for outer, inner in source.captures}
@@ -43,6 +48,13 @@ def cut(wrapped: Any, feeds: Sequence[tf.Tensor], fetches: Any) -> Any:
         node.input[:] = [given.get(tensor.name, tensor.name) for tensor in op.inputs]
         node.input.extend(f"^{one.name}" for one in op.control_inputs if one.name in present)
 
+    for index, tensor in enumerate(flat):  # Nodes of their own, so that an edit can move them.
+        result = graph_def.node.add(name=f"qat_fetch_{index}", op="Identity")
+        result.input.append(given.get(tensor.name, tensor.name))
+        result.attr["T"].type = tensor.dtype.base_dtype.as_datatype_enum
+    if edit:
+        edit(graph_def)
+
     def body(*arguments: tf.Tensor) -> Any:
         graph = tf.compat.v1.get_default_graph()
         tf_private.share_functions(source, graph)
@@ -50,7 +62,7 @@ def cut(wrapped: Any, feeds: Sequence[tf.Tensor], fetches: Any) -> Any:
             graph.watch_variable(variable)
         values = [*arguments, *(graph.capture(captures[tensor.name]) for tensor in outside)]
         mapping = {f"{name}:0": value for name, value in zip(given.values(), values, strict=True)}
-        wanted = [f"{given[t.name]}:0" if t.name in given else t.name for t in flat]
+        wanted = [f"qat_fetch_{index}:0" for index in range(len(flat))]
         results = (
             tf.graph_util.import_graph_def(graph_def, mapping, wanted, name="piece") if flat else []
         )

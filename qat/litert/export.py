@@ -12,6 +12,7 @@ from qat.frontends.collection import collector_paused
 from qat.frontends.pieces import cut
 from qat.frontends.program import Program, Traced
 from qat.litert.float_part import converted, obstacle
+from qat.litert.suppression import cut_off_padding
 from qat.litert.verification import Difference, differences, require_agreement
 from qat.litert.writer import Writer, Written
 from qat.ranges import NO_RANGES, UNROUNDED, observed_rows
@@ -80,7 +81,10 @@ def in_float(program: Program) -> bytes:
     """The float model as a .tflite file, to compare with."""
     wrapped, traced = _traced(program, None)[1:]
     inputs = wrapped.inputs[: len(program.flat_specs)]
-    return converted(cut(wrapped, inputs, list(traced.outputs.values())), "So there is no report")
+    return converted(
+        cut(wrapped, inputs, list(traced.outputs.values()), cut_off_padding),
+        "So there is no report",
+    )
 
 
 def export(program: Program, path: str | os.PathLike[str], **settings: Any) -> None:

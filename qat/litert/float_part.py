@@ -13,6 +13,7 @@ from ai_edge_litert import schema_py_generated as schema
 from qat.errors import QatError, first_line
 from qat.frontends.pieces import cut, ops_between
 from qat.frontends.program import Traced
+from qat.litert.suppression import cut_off_padding
 from qat.rewriters.plan import Plan
 
 _NOT_IN_LITERT = (
@@ -104,7 +105,7 @@ def convert(
     cure = "Replace that op"
     if any(tensor.name in fetches for tensor in traced.outputs.values()):
         cure += f", if it is inside the network. {_where_to_cut(traced.plan, [*traced.outputs.values()])}"
-    function = cut(wrapped, list(feeds.values()), list(fetches.values()))
+    function = cut(wrapped, list(feeds.values()), list(fetches.values()), cut_off_padding)
     model = schema.ModelT.InitFromPackedBuf(converted(function, cure))
     graph = model.subgraphs[0]
     entering, leaving = (

@@ -20,6 +20,7 @@ from qat.rewriters.lowering import Lowering, backends_for
 from qat.rewriters.phase import Phase, grids
 from qat.rewriters.plan import Plan
 from qat.rewriters.values import Value
+from qat.tuning.batches import refusing_shapes
 
 _TRIED_SIZES = (224, 16, 1)  # For an axis of unknown size, other than the batch.
 _UNPREDICTABLE = ("Random", "NonMaxSuppression", "TopK", "While", "Exit")  # Ties have no one order.
@@ -84,7 +85,8 @@ def _run(written: Written, batches: Iterator[list]) -> tuple[list, list, dict[st
 
 
 def _is_predictable(tensor: tf.Tensor, plan: Plan) -> bool:
-    rounded = [layer.match.output for layer in plan.layers]
+    """Whether it follows from the quantized tensors before it."""
+    rounded = [layer.match.output for layer in plan.layers if layer.match.output is not tensor]
     types = {op.type for op in ops_between(rounded, [tensor])}
     return not any(word in one for one in types for word in _UNPREDICTABLE)
 
@@ -108,10 +110,16 @@ def differences(
                 names[tensor.name] = node.path, "input"
     compared = {name for name in actual if names[name][1] != "input"}
     compared |= {e.tensor.name for e in plan.entrances if _is_predictable(e.tensor, plan)}
+    gathered = (
+        layer.match.output for layer in plan.layers if layer.match.kind in ("gather", "slice")
+    )
+    compared -= {tensor.name for tensor in gathered if not _is_predictable(tensor, plan)}
     float_outputs = {
         name: (tensor, value)
         for (name, tensor), value in zip(traced.outputs.items(), outputs, strict=False)
-        if value.dtype == np.float32 and not traced.ending and _is_predictable(tensor, plan)
+        if value.dtype == np.float32
+        and not traced.ending
+        and (tensor.name in actual or _is_predictable(tensor, plan))
     }
     feeds, expected = {}, {}
 
@@ -129,7 +137,8 @@ def differences(
         expected = {name: pair for name, pair in expected.items() if name in compared}
         fetches = [list(expected.values()), list(map(lowering.resolve, kept))]
     function = cut(wrapped, [*inputs, *feeds.values()], fetches)
-    rounded, ends = function(*map(tf.constant, [*batch, *map(actual.get, feeds)]))
+    with refusing_shapes(batch):
+        rounded, ends = function(*map(tf.constant, [*batch, *map(actual.get, feeds)]))
 
     found = [
         _difference(*names[name], actual[name], values.numpy(), float(scale))

@@ -1,6 +1,7 @@
 """Turns the forms in which users hold data into batches for a model's inputs."""
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,3 +89,16 @@ def first_batch(data: Any, specs: Any) -> list[tf.Tensor]:
     if batch is None:
         raise QatError("the data is empty")
     return batch
+
+
+@contextlib.contextmanager
+def refusing_shapes(batch: Sequence[Any]) -> Iterator[None]:
+    """A model with open sizes finds out only while it runs that it cannot take these."""
+    try:
+        yield
+    except tf.errors.InvalidArgumentError as error:
+        lines = [line for line in error.message.splitlines() if line.strip() and "[[" not in line]
+        raise QatError(
+            f"the model cannot take inputs of shape {[tuple(x.shape) for x in batch]}: "
+            f"{lines[-1].strip()[:200]}. Give data of the size that it was made for"
+        ) from None

@@ -37,6 +37,7 @@ class DataFile:
         self._path, self._specs, self._how = Path(source), specs, preprocessing
         self.labels: np.ndarray | None = None  # Of the samples that are read.
         self.class_count: int | None = None  # Of subfolders, if their order gives the labels.
+        self.remark: str | None = None
         self._read: Callable[[], Iterator[Sequence[np.ndarray]]]
         if self._path.is_dir():
             self._open_folder(samples)
@@ -73,8 +74,17 @@ class DataFile:
             numbered = all(name.isascii() and name.isdecimal() for name in classes)
             self.labels = (classes.astype(int)[numbers] if numbered else numbers)[chosen]
             self.class_count = None if numbered else len(classes)
+        elif len({path.parent for path in paths}) > 1:
+            self.remark = (
+                "The folders were not used as labels: not every image is in one of several."
+            )
         first = _is_channels_first(spec)
         sizes = [*spec.shape[2:], spec.shape[1]] if first else [*spec.shape[1:], 1][:3]
+
+        if self._how.resize and None in sizes:
+            raise QatError(
+                "the model takes any size, so --resize needs one: --input_shapes 1,224,224,3"
+            )
 
         def read(index: int) -> list[np.ndarray]:
             image = images.read_image(paths[index], sizes, self._how.resize)
@@ -107,12 +117,20 @@ class DataFile:
                     f"{self._path} has shape {array.shape}, but the input {spec.name!r} needs "
                     f"samples of shape {spec.shape[1:]} along the first axis"
                 )
-            if array.dtype == np.uint8:
+            if array.dtype == np.uint8 and (len(sources) == 1 or spec.shape.rank == 4):
                 self._require_scale(spec)
         lengths = {one.shape[:1] for one in (*sources, *([stored[label]] if label else []))}
         if len(lengths) > 1 or not sources[0].shape[0]:
             raise QatError(f"the arrays in {self._path} are empty or differ in length: {lengths}")
         chosen = list(self._choose(sources[0].shape[0], samples))
+        pictures = [
+            spec.name for spec in self._specs if spec.shape.rank == 4 and spec.dtype.is_floating
+        ]
+        kinds = {stored[name].dtype == np.uint8 for name in pictures if name in stored}
+        if self._how.states_scale and len(names) > 1 and len(kinds) != 1:
+            raise QatError(
+                "cannot tell which inputs --mean and --std are for; save preprocessed arrays"
+            )
         if label:
             self.labels = np.array(list(stored[label].rows(chosen)))
         self._read = lambda: zip(*(source.rows(chosen) for source in sources), strict=True)
@@ -120,10 +138,11 @@ class DataFile:
     def _prepared(self, batch: np.ndarray, spec: tf.TensorSpec) -> np.ndarray:
         batch = batch[..., None] if batch.ndim < spec.shape.rank else batch
         axis, how = 1 if _is_channels_first(spec) else -1, self._how
+        is_picture = len(self._specs) == 1 or (spec.shape.rank == 4 and spec.dtype.is_floating)
         batch = np.moveaxis(batch, axis, -1)
-        if how.bgr and batch.shape[-1] == 3:
+        if how.bgr and is_picture and batch.shape[-1] == 3:
             batch = batch[..., ::-1]
-        if how.states_scale and (spec.dtype.is_floating or len(self._specs) == 1):
+        if how.states_scale and is_picture:
             mean = np.float32(0 if how.mean is None else how.mean)
             std = np.float32(1 if how.std is None else how.std)
             if not {np.size(mean), np.size(std)} <= {1, batch.shape[-1]}:

@@ -8,7 +8,7 @@ import pytest
 
 import qat
 from qat.analysis import supported
-from tests.helpers import images, network, run_litert, run_qat, small_net
+from tests.helpers import calibrated, images, network, run_litert, run_qat, small_net
 from tests.kernels.cases import relative_error
 
 
@@ -41,7 +41,8 @@ def test_a_report_measures_the_file_and_blames_the_right_layer(tmp_path):
     assert report.quality.agreement == pytest.approx(
         np.mean(actual.argmax(1) == expected.argmax(1))
     )
-    assert report.quality.error == pytest.approx(relative_error(actual, expected), 0.01)
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected - expected.mean(0))
+    assert report.quality.errors == {"head": pytest.approx(error, 0.01)}
     ((path, share),) = report.most_sensitive(1)
     assert (path, share > 0.9) == ("wide", True)
     errors = {
@@ -58,7 +59,43 @@ def test_a_report_measures_the_file_and_blames_the_right_layer(tmp_path):
     assert "&lt;b&gt;first" in page
     assert not any(text in page for text in ("<b>", "<script", "http", "src="))
     mended = qat.report(model, data, rules=[qat.Rule("wide|narrow", skip=True)])
-    assert mended.quality.error < report.quality.error / 5
+    assert mended.quality.errors["head"] < error / 5
+
+
+def test_a_report_is_not_fooled_by_offsets_or_wrong_labels(tmp_path):
+    def body(L, x):
+        return [
+            L.Dense(2, name="far")(x),
+            L.Dense(5, name="other")(L.LSTM(3)(L.Reshape((2, 3))(x))),
+        ]
+
+    model, x = network(keras, body, [6]), images(shape=[6])
+    model.get_layer("far").bias.assign([0, 300])
+    np.savez(data := tmp_path / "d.npz", x=x, labels=np.arange(64) % 2)
+    report = qat.report(model, data, weight_bits=3)
+    assert (report.quality.agreement, report.quality.accuracy) == (1, None)
+    assert "about chance" in report.method()
+    assert report.quality.errors["far"] > 0.2
+    assert "accuracy holds" not in str(report)
+
+
+def test_mixed_widths_keep_to_the_budget_and_lose_less(tmp_path):
+    def body(L, x):
+        return L.Dense(4)(L.Dense(96, "relu", name="large")(L.Dense(96, "relu", name="small")(x)))
+
+    keras.utils.set_random_seed(0)
+    model, x = network(keras, body, [6]), images(256, [6])
+    uniform = calibrated(model, x, weight_bits=4)
+    qat.Config(rules=qat.choose_widths(uniform, x, average_bits=4)).save(tmp_path / "c.json")
+    config = qat.Config.load(tmp_path / "c.json")
+    sizes = {layer.name: np.prod(layer.kernel.shape) for layer in model.layers[1:]}
+    bits = [config.for_layer(name).weight_bits for name in sizes]
+    assert np.average(bits, weights=list(sizes.values())) <= 4
+    config = qat.Config(rules=qat.choose_widths(uniform, x, average_bits=4.3))
+    errors = [
+        relative_error(one(x), model(x)) for one in (calibrated(model, x, config=config), uniform)
+    ]
+    assert errors[0] < 0.75 * errors[1]
 
 
 def test_the_commands(tmp_path):

@@ -54,6 +54,18 @@ def test_a_tail_that_litert_cannot_run_says_where_to_cut(data, tmp_path):
     assert_quantizes(path, data, old_graphs.expected_logits(X), outputs="logits")
 
 
+def test_suppression_keeps_its_number_of_boxes(data, tmp_path):
+    def tail(logits):
+        boxes = tf.constant([[0, 0, 1, 1], [0, 0, 1, 0.9], [2, 2, 3, 3], [4, 4, 5, 5]])
+        tf.gather(logits[0], tf.image.non_max_suppression(boxes, logits[0], 10), name="kept")
+
+    (tmp_path / "m.pb").write_bytes(old_graphs.messy_frozen_graph(tail).SerializeToString())
+    qat.quantize(tmp_path / "m.pb", data, tmp_path / "m.tflite")
+    logits = old_graphs.expected_logits(X[:1])[0]
+    expected = sorted([logits[:2].max(), *logits[2:]], reverse=True)
+    np.testing.assert_allclose(run_litert(tmp_path / "m.tflite", X[:1])[0], expected, atol=0.15)
+
+
 def test_boxes_are_decoded_in_float(data, tmp_path):
     anchors = np.float32([10, 200, 3000, 4000])
     graph_def = old_graphs.messy_frozen_graph(lambda logits: tf.add(logits * 0.1, anchors, "boxes"))

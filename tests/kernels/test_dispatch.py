@@ -79,3 +79,23 @@ assert tf.keras.Model.__module__.startswith("keras.")
 """
     result = run("-c", script)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_forward_pass_is_the_same_with_any_threads_and_concurrent_calls(native_ops):
+    script = """
+import hashlib, sys, tensorflow as tf
+from concurrent.futures import ThreadPoolExecutor
+tf.config.threading.set_intra_op_parallelism_threads(int(sys.argv[1]))
+from qat.kernels.native import Native
+from tests.kernels.test_native import LARGE
+
+def digest(case):
+    results = case.run(Native(tf.bfloat16))[0]
+    return hashlib.sha256(b"".join(results[name].tobytes() for name in sorted(results))).hexdigest()
+
+with ThreadPoolExecutor(int(sys.argv[2])) as callers:
+    print(*callers.map(digest, [case for case in LARGE if case.active]))
+"""
+    results = [run("-c", script, *counts) for counts in (("1", "1"), ("2", "1"), ("16", "4"))]
+    assert [result.returncode for result in results] == [0] * 3, results[0].stderr
+    assert len({result.stdout for result in results}) == 1

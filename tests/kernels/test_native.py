@@ -8,6 +8,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from qat.grid import Grid
 from qat.kernels.formulas import FUNCTIONS, Curve, Mean, Product
 from qat.kernels.interface import RELU, UNBOUNDED, Convolution, Window
 from qat.kernels.native import Native
@@ -204,3 +205,22 @@ def test_a_vector_of_the_wrong_length_raises(name):
     arrays = case.arrays()
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"{name} has shape"):
         case.run(Native(tf.float32), arrays | {name: arrays[name][1:]})
+
+
+@pytest.mark.parametrize("bounds", [UNBOUNDED, RELU])
+@pytest.mark.parametrize("backend", [Portable(), Native(tf.float32)], ids=["portable", "native"])
+def test_the_gradient_of_a_learned_range(backend, bounds):
+    x, dy = np.float32(np.random.default_rng(0).normal([[0], [0.2]], 1, (2, 50001)))
+    target = grid(-1, 1.5, 3)
+
+    @tf.function(autograph=False)
+    def gradient(packed):
+        y = backend.dequantize(backend.quantize(tf.constant(x), Grid(packed, True), bounds).edge)
+        return tf.gradients(y, packed, tf.constant(dy))[0]
+
+    scale, zero_point, top, _ = target.packed.numpy()
+    steps = np.clip(x, *bounds) / scale
+    code = np.rint(steps) + zero_point
+    by_step = np.sum(dy * (np.rint(steps) - steps) * (code >= 0) * (code <= top)) / top
+    expected = [dy[code < 0].sum() - by_step, dy[code > top].sum() + by_step, 0, 0]
+    np.testing.assert_allclose(gradient(target.packed), expected, atol=0.2)

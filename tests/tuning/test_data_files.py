@@ -84,3 +84,11 @@ def test_missing_empty_and_cut_data(tmp_path):
     for name, message in (("d.npy", "cut short"), ("none", "does not exist"), ("", "no images")):
         with pytest.raises(qat.QatError, match=message):
             read(tmp_path / name)
+
+
+def test_only_the_image_among_several_inputs_is_scaled(tmp_path):
+    np.savez(tmp_path / "d.npz", image=PIXELS, extra=(extra := np.arange(5.0)[:, None]))
+    specs = [SPEC, tf.TensorSpec([None, 1], name="extra")]
+    ((image, kept),) = DataFile(tmp_path / "d.npz", specs, qat.Preprocessing(std=255), 9)
+    np.testing.assert_allclose(image, PIXELS / 255, rtol=1e-6)
+    np.testing.assert_array_equal(kept, extra)

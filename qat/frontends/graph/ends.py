@@ -52,7 +52,7 @@ def inferred_outputs(nodes: Nodes, all_are_wanted: bool) -> list[str]:
             readers[node_name(source)].append(name)
     kernels = [name for name, one in kept.items() if one.op in KERNEL_OPS]
     features = set(reachable(kernels, readers.__getitem__))
-    read = {node_name(source) for one in nodes.values() for source in data_inputs(one)}
+    read = {node_name(source) for one in kept.values() for source in data_inputs(one)}
     leaves = [n for n in kept if n in features and n not in read]
     leaves = [name for name in leaves if all_are_wanted or kept[name].op not in _NOT_RESULTS]
     trains = any(map(_TRAINING_NAME.search, nodes))

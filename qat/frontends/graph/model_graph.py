@@ -57,6 +57,15 @@ def _freeze(nodes: cleaning.Nodes, needed: set[str], checkpoint: str | None) -> 
         raise QatError(
             f"the graph is not frozen: {min(variables)} is a variable. Give the checkpoint instead"
         )
+    for one in (nodes[name] for name in sorted(needed)):
+        sources = (nodes.get(node_name(source)) for source in one.input)
+        if one.op not in ("Identity", "GatherV2") and any(
+            s and s.op == "VarHandleOp" for s in sources
+        ):
+            raise QatError(
+                f"{one.name} takes a variable into a branch or a loop; build the graph for inference, "
+                "or export it as a SavedModel"
+            )
     reader = open_checkpoint(checkpoint)[1] if checkpoint else None
     for name in variables:
         if not (reader and reader.has_tensor(name)):
@@ -102,8 +111,9 @@ def program(
     config: Config,
     checkpoint: str | None = None,
     aliases: Mapping[str, str] | None = None,
+    output_names: Sequence[str] = (),
 ) -> Program:
-    """`aliases` are the names that a signature has for some tensors."""
+    """`aliases` are the names that a signature has for the inputs' tensors."""
     nodes, aliases = cleaning.cleaned(graph_def), aliases or {}
     defaults = {name for name in map(node_name, given.inputs) if name in nodes}
     kept_open = {name: nodes[name] for name in defaults}
@@ -140,7 +150,7 @@ def program(
         )
         ops = inputs_first(needed_for(results, results[0].graph.get_operations()), producers)
         plan = make_plan(Dataflow(ops, fed, results), config, _Names())
-        names = [aliases.get(tensor_name(name), name.removesuffix(":0")) for name in outputs]
+        names = output_names or [name.removesuffix(":0") for name in outputs]
         return Traced(plan, dict(zip(names, results, strict=True)), ending)
 
     named = [tf.TensorSpec(s.shape, s.dtype, aliases.get(f"{s.name}:0", s.name)) for s in specs]

@@ -76,6 +76,12 @@ def program(source: Path | Any, given: Ends, config: Config) -> Program:
             if not spec.is_compatible_with(new):
                 raise QatError(f"the input {spec.name} has shape {spec.shape}, not {new.shape}")
         example = tf.nest.pack_sequence_as(own, specs)
-    return keras_model.quantize(
-        model, config, isinstance(source, Path), example, None
-    ).qat_program()
+    try:
+        quantized = keras_model.quantize(model, config, isinstance(source, Path), example, None)
+    except ValueError as error:
+        if isinstance(error, QatError) or not given.input_shapes:
+            raise
+        raise QatError(
+            f"the model cannot take {given.input_shapes}: {first_line(error)}"
+        ) from error
+    return quantized.qat_program()
