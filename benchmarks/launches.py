@@ -42,7 +42,7 @@ def launches(quantized: bool) -> Counter:
     with tf.Graph().as_default() as graph:
         loss = ssdlite(CONFIG.value, True)
         if quantized:
-            with mock.patch("qat.rewriters.lowering.runs_on_cpu", lambda device: False):
+            with mock.patch("qat.rewriters.lowering.runs_on_cpu", return_value=False):
                 qat.create_training_graph()
         step = tf.train.MomentumOptimizer(1e-5, 0.9).minimize(
             loss + tf.losses.get_regularization_loss()

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -76,12 +76,8 @@ def record_on_tapes(
     outputs: Sequence[tf.Tensor],
     inputs: Sequence[tf.Tensor],
     variables: Sequence[tf.Variable],
-    changes: Mapping[int, Callable[[tf.Tensor, tf.Variable], tf.Tensor]],
 ) -> None:
-    """Shows tapes a stretch of graph as one op, to be differentiated as it is by then.
-
-    `changes` edit the gradients of some variables, by the variable's id.
-    """
+    """Shows tapes a stretch of graph as one op, to be differentiated as it is by then."""
     for variable in variables:
         tape.variable_accessed(variable)
     sources = [*inputs, *(variable.handle for variable in variables)]
@@ -91,14 +87,9 @@ def record_on_tapes(
             results = tf.gradients(
                 list(outputs), sources, list(gradients), stop_gradients=list(inputs)
             )
-            for index, variable in enumerate(variables, len(inputs)):
-                if id(variable) in changes:
-                    results[index] = changes[id(variable)](results[index], variable)
         if record.could_possibly_record():  # An outer tape wants second-order gradients.
             dense = [result for result in results if isinstance(result, tf.Tensor)]
-            record_on_tapes(
-                dense, [*inputs, *(g for g in gradients if g is not None)], variables, changes
-            )
+            record_on_tapes(dense, [*inputs, *(g for g in gradients if g is not None)], variables)
         return results
 
     record.record_operation("QatRewritten", list(outputs), sources, backward)

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
@@ -15,7 +16,7 @@ from qat.frontends.discovery import discover
 from qat.frontends.program import Program, Traced
 from qat.frontends.saved_options import SavedWidths
 from qat.frontends.signatures import as_arguments, input_specs, named_outputs
-from qat.ranges import new_ranges
+from qat.ranges import Ranges, new_ranges
 from qat.rewriters.dataflow import Dataflow, producers, reachable
 from qat.rewriters.keys import CONSTANT, numbered
 from qat.rewriters.plan import Plan
@@ -55,47 +56,60 @@ def _takes_training(function: Callable[..., Any]) -> bool:
     return "training" in inspect.signature(target).parameters
 
 
+@dataclass(eq=False)
+class _Planning:
+    """What a tf.Module must not track, or it would wrap and save it."""
+
+    function: Callable[..., Any]
+    config: Config
+    specs: Any
+    names: FunctionNames = field(default_factory=FunctionNames)
+    paths: dict[str, str] = field(default_factory=dict)
+    traces: dict[Any, Any] = field(default_factory=dict)
+
+    def call(self, args: Any, kwargs: Any, training: bool) -> region.Results:
+        given = {"training": training} if _takes_training(self.function) else {}
+        return region.Results(tf_private.autographed(self.function)(*args, **kwargs, **given), ())
+
+    def plan(self, flow: Dataflow) -> Plan:
+        self.names.note_variables()
+        return make_plan(flow, self.config, self.names, self.paths)
+
+    def trace(self, inputs: Sequence[tf.Tensor], training: bool = False) -> Traced:
+        args = as_arguments(self.specs, inputs)
+        results, flow, _ = region.trace(lambda: self.call(args, {}, training), inputs)
+        return Traced(self.plan(flow), named_outputs(results.outputs))
+
+    def discover(self) -> Ranges:
+        def plan(inputs: Sequence[tf.Tensor], training: bool, known_paths: dict[str, str]) -> Plan:
+            return replace(self, paths=known_paths).trace(inputs, training).plan
+
+        self.paths, keys = discover(self.config, [(plan, self.specs)])
+        return new_ranges(keys)
+
+
 class QuantizedFunction(tf.Module):
     """Call it like the function, with `training=True` for a training step."""
 
     def __init__(self, function: Callable[..., Any], example: Any, config: Config) -> None:
         super().__init__(name="quantized")
-        self.function = function
-        names, specs = FunctionNames(), input_specs(example)
-        # In a closure, so that tf.Module does not track or wrap them.
-        plain: dict[str, Any] = {"paths": {}, "traces": {}}
-        self._plain = lambda: (config, names, specs, plain["paths"], plain["traces"])
-        found = discover(config, [(lambda xs, training: self._trace(xs, training).plan, specs)])
-        plain["paths"] = found.paths
-        ranges = new_ranges(found.range_keys)
-        self._ranges = lambda: ranges
-        self.qat_ranges, self.qat_step = dict(ranges.variables), ranges.step
+        self.function, self._planning = function, _Planning(function, config, input_specs(example))
+        self._ranges = self._planning.discover()
+        self.qat_ranges, self.qat_step = dict(self._ranges.variables), self._ranges.step
         self.qat_widths = SavedWidths(config)
         # A plain function's variables belong to no module, yet must train and be saved.
-        self.read_variables = list({id(v): v for v in names.variables.values()}.values())
-
-    def _float_call(self, args: Any, kwargs: Any, training: bool) -> region.Results:
-        given = {"training": training} if _takes_training(self.function) else {}
-        return region.Results(tf_private.autographed(self.function)(*args, **kwargs, **given), ())
-
-    def _plan(self, flow: Dataflow) -> Plan:
-        config, names, _, paths, _ = self._plain()
-        names.note_variables()
-        return make_plan(flow, config, names, paths)
-
-    def _trace(self, inputs: Sequence[tf.Tensor], training: bool = False) -> Traced:
-        args = as_arguments(self._plain()[2], inputs)
-        results, flow, _ = region.trace(lambda: self._float_call(args, {}, training), inputs)
-        return Traced(self._plan(flow), named_outputs(results.outputs))
+        self.read_variables = list(
+            {id(v): v for v in self._planning.names.variables.values()}.values()
+        )
 
     @tf_private.not_autographed
     def __call__(self, *args: Any, training: bool = False, **kwargs: Any) -> Any:
-        call = functools.partial(self._float_call, training=training)
+        planning = self._planning
+        call = functools.partial(planning.call, training=training)
         if region.is_tracing():
             return call(args, kwargs).outputs
-        config, *_, traces = self._plain()
-        rewriter = region.Rewriter(call, self._plan, self._ranges(), config, training)
-        return rewriter(args, kwargs, traces, training).outputs
+        rewriter = region.Rewriter(call, planning.plan, self._ranges, planning.config, training)
+        return rewriter(args, kwargs, planning.traces, training).outputs
 
     def qat_program(self) -> Program:
-        return Program(self._plain()[2], self._trace, self._ranges())
+        return Program(self._planning.specs, self._planning.trace, self._ranges)

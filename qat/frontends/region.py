@@ -146,9 +146,9 @@ class Rewriter:
                 new = tf.identity_n(new)  # A tape needs outputs that are no inputs and differ.
             variables = variables_read()
 
-        pruned = sparsity.pruned(variables) if self.config.keep_zeros else []
-        changes = {id(variable): sparsity.masked for variable in pruned}
-        tf_private.record_on_tapes(new, sources, variables, changes)
+        if self.config.keep_zeros and not (for_export or tf_private.is_saving()):
+            sparsity.keep_zeros(region, variables)
+        tf_private.record_on_tapes(new, sources, variables)
         by_name = dict(zip(old, new, strict=True))
         return tf.nest.map_structure(
             lambda leaf: by_name.get(leaf.name, leaf) if tf.is_symbolic_tensor(leaf) else leaf,

@@ -40,7 +40,13 @@ class QuantizedDetector:
         self.model, self._float_predict, self._config = model, model.predict, config
         self._spec = tf.TensorSpec([1, *image_shape], tf.float32, "input")
         self._float_predict(tf.zeros(self._spec.shape), None)
-        found = discover(config, [(lambda xs, mode: self._trace(xs[0], mode)[1], self._spec)])
+
+        def plan(inputs: Sequence[tf.Tensor], training: bool, known_paths: dict[str, str]) -> Plan:
+            self._paths = known_paths
+            return self._trace(inputs[0], training)[1]
+
+        found = discover(config, [(plan, self._spec)])
+        self._paths = found.paths
         self._ranges = new_ranges(found.range_keys)
         # Not among the model's weights, which optimizers average.
         children = {
@@ -57,7 +63,7 @@ class QuantizedDetector:
         vars(model)["predict"] = self.predict
 
     def _plan(self, flow: Dataflow) -> Plan:
-        return make_plan(flow, self._config, KerasNames(self.model))
+        return make_plan(flow, self._config, KerasNames(self.model), self._paths)
 
     def _call(self, training: bool, args: Any, kwargs: Any) -> region.Results:
         import tf_keras

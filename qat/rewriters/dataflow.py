@@ -23,6 +23,20 @@ _COPIES = frozenset(
 )
 
 
+_KEEP_SIZE = _COPIES | {
+    "Add",
+    "AddV2",
+    "Sub",
+    "Mul",
+    "Neg",
+    "Select",
+    "SelectV2",
+    "Cast",
+    "Transpose",
+}
+_HUGE = 1e4  # Masks use -1e4 or less.
+
+
 def reachable(
     starts: Iterable[Item], neighbours: Callable[[Item], Iterable[Item]]
 ) -> Iterator[Item]:
@@ -107,6 +121,8 @@ class Dataflow:
         self.open_ended = not outputs
         self._positions = {op: index for index, op in enumerate(ops)}
         self._input_names = {tensor.name for tensor in inputs}
+        self._huge: set[tf.Operation] = set()
+        self._sized: set[tf.Operation] = set()  # The constants that have been looked at.
         self._noise: set[tf.Operation] = set()
         self._output_names = {tensor.name for tensor in outputs}
         self._activations = {tensor.name for tensor in inputs}
@@ -120,6 +136,9 @@ class Dataflow:
             return
         for name in {tensor.name for tensor in op.inputs}:
             self._consumers[name].append(op)
+        carried = op.inputs if op.type in _KEEP_SIZE else op.inputs[: op.type == "RealDiv"]
+        if any(self.is_huge(tensor) for tensor in carried if tensor.dtype.is_floating):
+            self._huge.add(op)
         if any(map(self.is_activation, op.inputs)):
             self._activations.update(tensor.name for tensor in op.outputs)
         elif "Random" in op.type or any(map(self.is_noise, op.inputs)):
@@ -128,6 +147,8 @@ class Dataflow:
             self._parameters.add(op)
 
     def _of_parameters(self, op: tf.Operation) -> bool:
+        if op.type == "Range":  # Of positions, which are constant only where the length is known.
+            return False
         if op.type.startswith("Collective"):  # A variable's mean over all workers.
             return self.is_parameter(op.inputs[0])
         operands = [tensor for tensor in op.inputs if tensor.dtype != tf.resource]
@@ -158,6 +179,14 @@ class Dataflow:
 
     def is_input(self, tensor: tf.Tensor) -> bool:
         return tensor.name in self._input_names
+
+    def is_huge(self, tensor: tf.Tensor) -> bool:
+        """Whether it may hold a mask's large numbers, beside which a grid would lose all else."""
+        if tensor.op.type == "Const" and tensor.op not in self._sized:
+            self._sized.add(tensor.op)
+            if tensor.dtype.is_floating and np.abs(constant(tensor)).max(initial=0) >= _HUGE:
+                self._huge.add(tensor.op)
+        return tensor.op in self._huge
 
     def is_noise(self, tensor: tf.Tensor) -> bool:
         return tensor.op in self._noise

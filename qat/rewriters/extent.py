@@ -16,6 +16,25 @@ from qat.rewriters.table import KINDS, Joins, Scale
 
 # Where a graph goes on into losses or postprocessing, only these follow the last kernels.
 _TAIL = frozenset({"identity", "reshape", "concat", "add", "batch_norm"})
+_POLES = {
+    "Log": 0,
+    "Sqrt": 0,
+    "Rsqrt": 0,
+    "Reciprocal": 0,
+    "RealDiv": 1,
+    "DivNoNan": 1,
+}  # By input.
+_STOPS = frozenset({"softmax", "sigmoid", "multiply"})
+_KEEPS_SMALL = _STOPS | {
+    "scale",
+    "relu",
+    "minimum",
+    "maximum",
+    "mean",
+    "sum",
+    "reshape",
+    "identity",
+}
 
 
 def _kernel_ops(matches: Sequence[Match]) -> list[tf.Operation]:
@@ -50,6 +69,17 @@ def _wanted(candidates: Sequence[Match]) -> set[str]:
     return wanted
 
 
+def _near_a_pole(candidates: Sequence[Match], flow: Dataflow) -> set[Match]:
+    """Those on the way into a logarithm, a root or a divisor, where a small value must not become 0."""
+    delicate = {op.inputs[_POLES[op.type]].name for op in flow.ops if op.type in _POLES}
+    found = set()
+    for match in reversed(candidates):
+        if match.output.name in delicate and match.kind in _KEEPS_SMALL:
+            found.add(match)
+            delicate.update(tensor.name for tensor in match.inputs if match.kind not in _STOPS)
+    return found
+
+
 def _before_noise(tensor: tf.Tensor, flow: Dataflow) -> tf.Tensor:
     """Looks past random noise and masks, so that training quantizes whatever inference does."""
     start = source = tensor
@@ -67,6 +97,13 @@ def left_float(
     candidates: Sequence[Match], flow: Dataflow, inner: set[tf.Operation]
 ) -> dict[Match, str]:
     """The candidates that are better left float, with the reason. Kernels depend on `inner`."""
+    reasons = dict.fromkeys(
+        _near_a_pole(candidates, flow), "a logarithm, root or division needs its small values"
+    )
+    for match in candidates:
+        if not KINDS[match.kind].weighted and any(map(flow.is_huge, (*match.inputs, match.output))):
+            reasons[match] = "it holds a mask's huge values, which fit no grid"
+    candidates = [match for match in candidates if match not in reasons]
     wanted, features = _wanted(candidates), after_kernels(candidates, flow)
     fixed: dict[str, object] = {}  # The fixed grid, or None, of each tensor that is quantized.
 
@@ -80,13 +117,12 @@ def left_float(
             return True
         return tensor.op in features and KINDS[match.kind].joins is not Joins.AFTER_ALL
 
-    reasons = {}
     for match in candidates:
         kind, names = KINDS[match.kind], [tensor.name for tensor in match.inputs]
         roundable = all(may_be_rounded(tensor, match) for tensor in match.inputs)
         continues = roundable and any(map(is_quantized, match.inputs))
         leads_in = roundable and match.output.name in wanted and bool(wanted.intersection(names))
-        grids = {fixed.get(name) for name in names}
+        grids = {fixed.get(_before_noise(tensor, flow).name) for tensor in match.inputs}
         in_tail = match.kind in _TAIL and all(name in fixed for name in names)
         if flow.open_ended and match.ops[-1] not in inner and not in_tail:
             reasons[match] = AFTER_THE_NETWORK

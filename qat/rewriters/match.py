@@ -51,7 +51,7 @@ class Match:
         return self.ops[-1].outputs[0] if self.result is None else self.result
 
     def extended(self, *ops: tf.Operation, kind: str = "", **changes: Any) -> "Match":
-        fused = (*self.fused, kind) if kind and kind not in self.fused else self.fused
+        fused = (*self.fused, kind) if kind else self.fused
         return replace(self, ops=self.ops + ops, fused=fused, **changes)
 
 

@@ -30,10 +30,12 @@ class Names(Protocol):
 
 def _title(match: Match) -> str:
     clamp = {RELU: "relu", RELU6: "relu6"}.get(match.bounds, "clamp")
-    stages = [clamp if stage == "relu" else stage for stage in (match.kind, *match.fused)]
-    if KINDS[match.kind].weighted and getattr(match.detail, "steps", ()) and len(stages) < 3:
-        stages.insert(1, "" if "batch_norm" in stages else "scale")
-    return " + ".join(filter(None, stages)).replace("_", " ")
+    stages = dict.fromkeys(
+        clamp if stage == "relu" else stage for stage in (match.kind, *match.fused)
+    )
+    if "batch_norm" in stages or "layer_norm" in stages:
+        stages.pop("scale", None)
+    return " + ".join(stages).replace("_", " ")
 
 
 def _widths(node: Node, quantizer: Quantizer) -> str:
@@ -59,6 +61,7 @@ def make_plan(
     start: str = START,
 ) -> Plan:
     """`known_paths`, from an earlier plan, keeps rules on their layers when those are renamed.
+    An op without a kernel that is not among them has no range, and stays float.
 
     `start` begins the keys of ops that come before any kernel.
     """
@@ -72,6 +75,11 @@ def make_plan(
     paths = {match: path_by_key[keys[match]] for match in matches}
     options = {match: config.for_layer(paths[match]) for match in matches}
     reasons = {match: SKIPPED for match in matches if options[match].skip}
+    for match in matches if known_paths else ():
+        if keys[match] not in (known_paths or ()) and not KINDS[match.kind].weighted:
+            reasons.setdefault(
+                match, "training and inference, or inputs of other sizes, differ here"
+            )
     if config.is_wide:
         narrow = (m for m in matches if not KINDS[m.kind].int16 and m not in reasons)
         reasons |= dict.fromkeys(narrow, "LiteRT has no 16-bit form of it")

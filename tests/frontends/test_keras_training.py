@@ -257,14 +257,15 @@ def test_a_lone_batch_norm_can_be_unfrozen_later(keras):
     assert not np.array_equal(quantized.layers[2].moving_mean, model.layers[2].moving_mean)
 
 
-def test_a_layer_that_only_inference_has_is_refused(keras):
+def test_a_layer_that_only_inference_has_stays_float(keras):
     class Odd(keras.layers.Layer):
         def call(self, x, training=False):
             return x if training else tf.reduce_mean(x, 1)
 
     model = network(keras, lambda layers, x: Odd(name="odd")(layers.Dense(2)(x)))
-    with pytest.raises(qat.QatError, match=r"odd computes differently.*Rule\('\^odd\$'"):
-        qat.quantize_model(model)
+    assert list(qat.plan(qat.quantize_model(model)))[-1][:3] == ("odd", "mean", False)
+    with pytest.raises(qat.QatError, match="in odd: training and inference"):
+        qat.quantize_model(model, strict=True)
 
 
 def test_an_array_inside_a_function(keras):

@@ -154,5 +154,5 @@ def program(
         return Traced(plan, dict(zip(names, results, strict=True)), ending)
 
     named = [tf.TensorSpec(s.shape, s.dtype, aliases.get(f"{s.name}:0", s.name)) for s in specs]
-    found = discover(config, [(lambda fed, _: trace(fed).plan, named)], trains=False)
+    found = discover(config, [(lambda fed, **_: trace(fed).plan, named)], trains=False)
     return Program(named, trace, new_ranges(found.range_keys))

@@ -5,7 +5,7 @@ import inspect
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
@@ -120,9 +120,9 @@ class State:
     def discover(self, model: Any, given: Config) -> None:
         """`given` has only the user's own rules, each of which must match a layer."""
 
-        def planner(entry: str) -> Any:
-            return lambda inputs, training: self.trace(model, entry, inputs, training).plan
+        def plan(entry: str, inputs: Any, training: bool, known_paths: dict[str, str]) -> Plan:
+            return replace(self, paths=known_paths).trace(model, entry, inputs, training).plan
 
-        entries = [(planner(entry), specs) for entry, specs in self.entries.items()]
+        entries = [(functools.partial(plan, entry), specs) for entry, specs in self.entries.items()]
         unreached = [path for _, path in KerasNames(model).layers_with_kernels()]
         self.paths, self.range_keys = discover(given, entries, unreached)

@@ -10,7 +10,7 @@ from qat.kernels.formulas import FUNCTIONS, Curve
 from qat.kernels.interface import UNBOUNDED, Bounds
 from qat.rewriters.dataflow import Dataflow, constant
 from qat.rewriters.match import Match, single
-from qat.rewriters.patterns.expressions import PROBE, Expressions, same
+from qat.rewriters.patterns.expressions import PROBE, Expressions, has_own_gradient, same
 from qat.rewriters.patterns.operands import other_operand, past_identities
 
 CLAMPS = (
@@ -41,14 +41,25 @@ def _leaky(slope: float) -> np.ndarray:
     return np.where(PROBE > 0, PROBE, PROBE * slope)
 
 
+def _is_stock_swish(known: Curve, ops: tuple[tf.Operation, ...]) -> bool:
+    wrappers = [op for op in ops if op.type == "IdentityN"]
+    return known.kind == "swish" and [len(op.inputs) for op in wrappers] == [3]  # With x and beta.
+
+
 def _identify(expressions: Expressions, ops: tuple, value: np.ndarray) -> Match | None:
     x, slope = expressions.x, value[1, 0] / PROBE[1, 0]
     for known, expected in _on_probe().items():
-        if same(value, expected):
+        # TensorFlow's own swish has the ordinary gradient, written by hand.
+        if same(value, expected) and (not has_own_gradient(ops) or _is_stock_swish(known, ops)):
             return Match(known.kind, (x,), ops, known)
-    if not same(value, _leaky(slope)):
+    if has_own_gradient(ops) or not same(value, _leaky(slope)):
         return None
-    for weight, number in expressions.weights.values():
+    # max(x, slope * x) is the same only for slopes below 1, and a weight may pass that.
+    compares = any(
+        op.type in ("Maximum", "Minimum") and all(constant(t) is None for t in op.inputs)
+        for op in ops
+    )
+    for weight, number in () if compares else expressions.weights.values():
         if np.isclose(slope, number):
             return Match("prelu", (x, weight), ops)
     constants_only = not any(t.name in expressions.weights for op in ops for t in op.inputs)
@@ -95,7 +106,7 @@ def with_clamps(match: Match, flow: Dataflow) -> Match:
         clamped = in_network and _clamped(ahead, op, ahead.output)
         if not clamped:
             return match
-        match = clamped.extended(op, kind="" if match.kind == "relu" else "relu")
+        match = clamped.extended(op, kind="relu" if match.bounds == UNBOUNDED else "")
 
 
 def relu(op: tf.Operation, flow: Dataflow) -> Match | None:

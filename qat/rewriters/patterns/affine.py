@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from qat.rewriters.dataflow import Dataflow, producers, reachable
+from qat.rewriters.dataflow import Dataflow, producers, reachable, skip_identities
 from qat.rewriters.patterns.operands import ADD, other_operand
 from qat.rewriters.views import sizes_of
 
@@ -41,8 +41,10 @@ def steps_of(op: tf.Operation, x: tf.Tensor, axes: Sequence[int], flow: Dataflow
     if op.type == "Neg":
         return [Step("Mul", -1.0)]
     operand, on_left = other_operand(op, x), op.inputs[0] is x
-    if not flow.is_parameter(operand) or prepares_noise(op, flow):
+    if not flow.is_parameter(operand) or prepares_noise(op, flow) or flow.is_huge(op.outputs[0]):
         return []
+    if skip_identities(operand).op.type in ("StridedSlice", "Slice") and operand.shape.rank > 1:
+        return []  # Some positions' embeddings, which look like a bias if there is only one.
     if op.type == "BiasAdd":
         axis = 1 if op.get_attr("data_format") == b"NCHW" else x.shape.rank - 1
         return [Step("Add", operand)] if on_left and tuple(axes) == (axis,) else []
@@ -53,10 +55,10 @@ def steps_of(op: tf.Operation, x: tf.Tensor, axes: Sequence[int], flow: Dataflow
     return [Step("Add" if op.type in ADD else op.type, operand)]
 
 
-def normalises(steps: Sequence[Step]) -> bool:
-    """Whether the steps divide by a deviation, as a batch norm does."""
+def deviations(steps: Sequence[Step]) -> set[tf.Operation]:
+    """The square roots that the steps divide by, as a batch norm does."""
     starts = (step.operand.op for step in steps if tf.is_tensor(step.operand))
-    return any(op.type in ("Sqrt", "Rsqrt") for op in reachable(starts, producers))
+    return {op for op in reachable(starts, producers) if op.type in ("Sqrt", "Rsqrt")}
 
 
 def in_network(op: tf.Operation, steps: Sequence[Step], flow: Dataflow) -> bool:

@@ -62,7 +62,12 @@ def _ops_between(x: tf.Tensor, last: tf.Operation, flow: Dataflow) -> tuple[tf.O
     def behind(op: tf.Operation) -> list[tf.Operation]:
         return [tensor.op for tensor in op.inputs if tensor is not x and flow.is_activation(tensor)]
 
-    return tuple(sorted(reachable([last], behind), key=flow.position))
+    before = set(reachable([last], behind))
+    between = reachable(
+        filter(before.__contains__, flow.consumers(x)),
+        lambda op: before.intersection(flow.readers(op)),
+    )
+    return tuple(sorted(between, key=flow.position))
 
 
 def _updated_by(reported: tf.Tensor, own: set[tf.Operation]) -> Statistic | None:

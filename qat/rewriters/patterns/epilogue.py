@@ -97,17 +97,19 @@ def _with_step(match: Match, axes: tuple[int, ...], flow: Dataflow) -> Match | N
     is_bias = op.type in ("BiasAdd", *ADD) and steps[0].operand.shape.rank
     if bare and is_bias and steps[0].operand.shape.num_elements() == linear.channels:
         return match.extended(op, detail=replace(linear, bias=steps[0].operand))
-    normalises = affine.normalises(steps)
+    roots, stages = affine.deviations(steps), [match.kind, *match.fused]
     if not (
-        normalises
-        or {"batch_norm", "layer_norm"} & {match.kind, *match.fused}
-        or affine.in_network(op, steps, flow)
+        roots or {"batch_norm", "layer_norm"} & {*stages} or affine.in_network(op, steps, flow)
     ):
         return None
-    if normalises and match.kind == "scale":
-        match = replace(match, kind="batch_norm")
-    stage = "batch_norm" if normalises and match.kind != "batch_norm" else ""
-    return match.extended(op, kind=stage, detail=replace(linear, steps=(*linear.steps, *steps)))
+    # Keys count the stages, so they must be the same however training splits and spells the chain.
+    if roots - affine.deviations(linear.steps):
+        takes_off_mean = stages[-1] == "scale" and linear.steps[-1].action == "Sub"
+        stages[len(stages) - takes_off_mean :] = ["batch_norm"]
+    elif not roots:
+        stages.append("scale")
+    detail = replace(linear, steps=(*linear.steps, *steps))
+    return replace(match.extended(op, detail=detail), kind=stages[0], fused=tuple(stages[1:]))
 
 
 def _with_batch_norm(match: Match, axes: tuple[int, ...], flow: Dataflow) -> Match | None:
@@ -142,7 +144,9 @@ def _with_rescaled_clamp(match: Match, flow: Dataflow) -> Match:
         return match
     factor = value.item() ** (1 if op.type == "Mul" else -1)
     detail = replace(match.detail, steps=(*match.detail.steps, Step("Mul", factor)))
-    return match.extended(op, detail=detail, bounds=Bounds(*(b * factor for b in match.bounds)))
+    return match.extended(
+        op, kind="scale", detail=detail, bounds=Bounds(*(b * factor for b in match.bounds))
+    )
 
 
 def with_epilogue(match: Match, flow: Dataflow) -> Match:

@@ -6,7 +6,7 @@ the axes of any mean, and each weight is one arbitrary number.
 
 import heapq
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -41,9 +41,14 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "Erf": np.vectorize(math.erf),
     "Erfc": np.vectorize(math.erfc),
 }
-_UNCHANGED = frozenset({"Identity", "IdentityN", "StopGradient"})
-_ON_STATISTICS = frozenset({"Squeeze", "ExpandDims", "Reshape"})
+_UNCHANGED = frozenset({"Identity", "IdentityN"})
+_ON_STATISTICS = frozenset({"Squeeze", "ExpandDims", "Reshape", "StopGradient"})
 OP_TYPES = frozenset({*_FORMULAS, *_UNCHANGED, "LeakyRelu", "Mean"})
+
+
+def has_own_gradient(ops: Iterable[tf.Operation]) -> bool:
+    """As under tf.custom_gradient, which a rebuilt op would lose."""
+    return any("_gradient_op_type" in op.node_def.attr for op in ops if op.type == "IdentityN")
 
 
 def same(a: np.ndarray, b: np.ndarray) -> bool:

@@ -14,7 +14,7 @@ from qat.rewriters.dataflow import SHAPE_OPS, Dataflow, producers, reachable
 from qat.rewriters.patterns import batch_norm
 from qat.rewriters.patterns.affine import is_per_channel
 from qat.rewriters.patterns.batch_norm import Normalization, Opaque
-from qat.rewriters.patterns.expressions import PROBE, Expressions, same
+from qat.rewriters.patterns.expressions import PROBE, Expressions, has_own_gradient, same
 
 _MEAN, _VARIANCE = PROBE.mean(-1, keepdims=True), PROBE.var(-1, keepdims=True)
 
@@ -41,7 +41,7 @@ def spelled_out(expressions: Expressions) -> Standardization | None:
             unit = (PROBE - _MEAN) / np.sqrt(_VARIANCE + epsilon)
             choices = itertools.product([(None, 1.0), *weights], [(None, 0.0), *weights])
             for (gamma, gain), (beta, offset) in choices:
-                if same(value, unit * gain + offset):
+                if same(value, unit * gain + offset) and not has_own_gradient(ops):
                     return Standardization(ops, expressions.axes, epsilon, gamma, beta)
     return None
 

@@ -45,7 +45,7 @@ def _in_place(x: tf.Tensor, found: Opaque, flow: Dataflow) -> Match:
     while op := flow.sole_consumer(match.output, *affine.OP_TYPES):
         if not affine.steps_of(op, match.output, [found.axis], flow):
             break
-        match = match.extended(op)
+        match = match.extended(op, kind="scale")
     return with_clamps(match, flow)
 
 
@@ -71,11 +71,13 @@ def scale(op: tf.Operation, flow: Dataflow) -> Match | None:
     options = []
     for axis in dict.fromkeys([x.shape.rank - 1, 1][: x.shape.rank]):
         if steps := affine.steps_of(op, x, [axis], flow):
-            kind = "batch_norm" if affine.normalises(steps) else "scale"
+            kind = "batch_norm" if affine.deviations(steps) else "scale"
             if match := _scaling(kind, x, (op,), axis, steps=tuple(steps)):
                 match = with_epilogue(match, flow)
                 require(
-                    match.kind != "scale" or affine.in_network(op, steps, flow), AFTER_THE_NETWORK
+                    "batch_norm" in (match.kind, *match.fused)
+                    or affine.in_network(op, steps, flow),
+                    AFTER_THE_NETWORK,
                 )
                 options.append(match)
     return max(options, key=lambda match: len(match.ops), default=None)
