@@ -1,4 +1,4 @@
-"""Checks and times the steps that gpu_programs.py wrote. It needs only JAX, and PyTorch for --torch.
+"""Checks and times the steps that gpu_programs.py wrote. It needs JAX, and no TensorFlow.
 
 python benchmarks/gpu_time.py DIR [--torch] [--fusions 10]
 """
@@ -50,7 +50,7 @@ def seconds_of(step: Callable[[], object]) -> float:
 
 
 def traffic(executable: object) -> Counter:
-    """The bytes that each kind of fusion or library call reads and writes, from the compiled text."""
+    """The bytes that each kind of fusion or library call reads and writes."""
     entry = executable.hlo_modules()[0].to_string().rpartition("\nENTRY")[2]
     sizes, moved = {}, Counter()
     for name, shapes, op, operands in re.findall(r"%?([\w.-]+) = (.*?) ([a-z-]+)\((.*?)\)", entry):

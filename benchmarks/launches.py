@@ -2,7 +2,7 @@
 
     python benchmarks/launches.py --ssdlite_config FILE
 
-The graph is rewritten as for a GPU. Constants, identities and other ops that run no kernel are left out.
+The graph is rewritten as for a GPU. Ops that run no kernel, such as identities, are left out.
 """
 
 from collections import Counter

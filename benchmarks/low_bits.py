@@ -22,15 +22,16 @@ WIDTHS = flags.DEFINE_list("widths", "8/8,4/8,4/4,2/8", "Of weights and activati
 METHODS = flags.DEFINE_list(
     "methods", "calibrated,tfmot,qat", "Also the keys of QAT_OPTIONS, and mixed."
 )
-STEPS = flags.DEFINE_integer("steps", 430, "Of fine-tuning; 430 is one epoch.")
+STEPS = flags.DEFINE_integer("steps", 100, "Of fine-tuning; 430 is one epoch.")
 SEEDS = flags.DEFINE_integer("seeds", 3, "Of the batches' order.")
 SPLIT = flags.DEFINE_enum("split", "test", ["test", "validation"], "What is scored.")
 QAT_OPTIONS = {
     "qat": {},
     "averaged ranges": {"learn_ranges": False},
+    "own momentum": {"hasten_batch_norm": False},
     "float32 gradients": {"gradient_dtype": "float32"},
 }
-RATE, TRAINING_IMAGES, CALIBRATION_IMAGES = 2e-3, 55000, 512
+RATE, TRAINING_IMAGES, CALIBRATION_IMAGES = 3e-3, 55000, 512
 
 
 class Job(NamedTuple):
@@ -41,10 +42,10 @@ class Job(NamedTuple):
 
 
 def with_tfmot(model, weight_bits: int, activation_bits: int):
-    """Its own scheme for these widths. It rounds the outputs of the layers that it does not know."""
+    """Its own scheme for these widths. It rounds the outputs of layers that it does not know."""
     import small_nets
     import tensorflow_model_optimization as tfmot
-    from tensorflow_model_optimization.python.core.quantization.keras.experimental.default_n_bit import (
+    from tensorflow_model_optimization.python.core.quantization.keras.experimental.default_n_bit import (  # noqa: E501
         default_n_bit_quantize_configs as configs,
     )
 
@@ -130,7 +131,8 @@ def main(_: list[str]) -> None:
             ):
                 shown = "" if method == "float" else "W{}A{}".format(*widths.split("/"))
                 print(
-                    f"| {net} | {shown} | {method} | {np.mean(found):.2f} | {min(found):.2f}, {max(found):.2f} |",
+                    f"| {net} | {shown} | {method} | {np.mean(found):.2f} | {min(found):.2f}, "
+                    f"{max(found):.2f} |",
                     flush=True,
                 )
 

@@ -71,7 +71,8 @@ def compare(
             [np.linalg.norm(by_shape[one.shape] - one) / np.linalg.norm(one) for one in expected]
         )
         print(
-            f"| {name} | {len(content) / 1e6:.1f} | {milliseconds:.1f} | {times[0] / milliseconds:.2f}x "
+            f"| {name} | {len(content) / 1e6:.1f} | {milliseconds:.1f} | "
+            f"{times[0] / milliseconds:.2f}x "
             f"| {error:.2%} | {float_operators(content).total()} | {seconds.get(name, 0):.0f} |",
             flush=True,
         )

@@ -65,7 +65,7 @@ def strip(model: Any, *, in_place: bool = False) -> Any:
 
 
 def _program(model: Any) -> Program:
-    for holder in (model, getattr(model, "call", None)):  # The latter, for a layer as entry point.
+    for holder in (model, getattr(model, "call", model)):  # The latter, for a layer as entry point.
         if hasattr(holder, "qat_program"):
             return holder.qat_program()
     raise QatError("this model is not quantized; use the one that qat.quantize_model returns")

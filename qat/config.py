@@ -26,6 +26,7 @@ _CHOICES = {
     "per_channel": (False, True),
     "symmetric": (False, True),
     "learn_ranges": (False, True),
+    "hasten_batch_norm": (False, True),
     "strict": (False, True),
     "keep_zeros": (False, True),
     "backend": ("auto", "native", "portable"),
@@ -96,6 +97,7 @@ class Config:
     delay: int = 0
     freeze_bn_delay: int | None = None
     learn_ranges: bool = True
+    hasten_batch_norm: bool = True
     strict: bool = False
     keep_zeros: bool = True
     backend: str = "auto"

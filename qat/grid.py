@@ -13,6 +13,8 @@ import tensorflow as tf
 SMALLEST_RANGE = 1e-12
 SMALLEST_WEIGHT_SCALE = 1e-12
 LARGEST_BIAS = 2.0**30  # Leaves half of int32 to the accumulator.
+# By width, in a channel's root mean square: the least squared error for Gaussian weights.
+WEIGHT_REACH = {2: 1.22, 3: 1.95}
 INT8_OFFSET = 128  # A code is this much above the int8 that LiteRT stores.
 
 
@@ -100,6 +102,15 @@ class WeightGrid(NamedTuple):
     def bias_codes(self, folded: Folded, input_scale: tf.Tensor) -> tf.Tensor:
         bias_scale = tf.cast(input_scale * self.scale, tf.float64)
         return tf.cast(tf.math.rint(folded.bias / bias_scale), tf.float32)
+
+
+def clipped_kernel(kernel: tf.Tensor, bits: int, active: tf.Tensor | bool) -> tf.Tensor:
+    """With a few codes, a grid that reached each channel's largest weight would round most to 0."""
+    fixed, axes = tf.stop_gradient(kernel), range(kernel.shape.rank - 1)
+    count = tf.maximum(tf.math.count_nonzero(fixed, axes, dtype=tf.float32), 1)  # If it is pruned.
+    limit = WEIGHT_REACH[bits] * tf.sqrt(tf.reduce_sum(tf.square(fixed), axes) / count)
+    limit = tf.where(active, limit, float("inf"))
+    return tf.minimum(tf.maximum(kernel, -limit), limit)
 
 
 def weight_grid(

@@ -45,7 +45,7 @@ def updated(table: tf.Tensor, observed: tf.Tensor) -> tf.Tensor:
 def summarized(observed: np.ndarray, beyond: np.ndarray) -> np.ndarray:
     """The table for [batches, rows, 2] finite observations, without those of a very different size.
 
-    In each row, the extremes of `beyond` batches may lie outside the range, but of no more than half.
+    In each row, the extremes of `beyond` batches may lie outside the range, up to half.
     """
     widths = np.ma.masked_equal(observed[..., 1] - observed[..., 0], 0)
     typical = np.ma.median(widths, 0)

@@ -116,7 +116,7 @@ def widening_product(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
 
 
 def widening_convolution(x: tf.Tensor, kernel: tf.Tensor, *geometry: Any) -> tf.Tensor:
-    """`geometry` is the strides, paddings, input dilations, kernel dilations and number of groups."""
+    """`geometry` is the strides, paddings, input and kernel dilations, and groups."""
     axes = xla_data_pb2.ConvolutionDimensionNumbers(
         input_feature_dimension=3,
         input_spatial_dimensions=[1, 2],

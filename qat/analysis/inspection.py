@@ -50,7 +50,8 @@ class Inspection:
     def describe(self, island: Island) -> str:
         first, count = self.layers[island.layers[0]], len(island.layers)
         return (
-            f"{first.path} ({first.op}{f' and {count - 1} more' * (count > 1)}), {island.place} the "
+            f"{first.path} ({first.op}{f' and {count - 1} more' * (count > 1)}), {island.place} "
+            "the "
             f"network: {island.share:.1%} of the arithmetic, {island.converted:,} values converted"
         )
 
@@ -60,7 +61,8 @@ class Inspection:
             f"Inputs: {', '.join(f'{name} {kind}' for name, kind in self.inputs.items())}",
             f"Outputs: {', '.join(self.outputs)}",
             f"{len(quantized)} of {len(self.layers)} layers are quantized, with "
-            f"{sum(layer.share for layer in quantized):.1%} of {self.operations / 1e6:,.1f} million "
+            f"{sum(layer.share for layer in quantized):.1%} of {self.operations / 1e6:,.1f} "
+            "million "
             "operations.",
             *(f"Float island: {self.describe(island)}" for island in self.islands),
             *([f"Cannot be exported: {self.obstacle}"] if self.obstacle else []),

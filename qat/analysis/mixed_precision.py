@@ -13,7 +13,7 @@ from qat.rewriters.plan import Plan
 
 
 def _by_path(plan: Plan, found: Sensitivity) -> tuple[dict[str, int], dict[str, dict[int, float]]]:
-    """The number of weights, and the error at each width. A rule cannot tell a path's kernels apart."""
+    """The number of weights, and the error at each width. A rule covers a whole path."""
     kernels: dict[str, dict[str, int]] = defaultdict(dict)
     errors: dict[str, dict[int, float]] = defaultdict(lambda: dict.fromkeys(WIDTHS, 0.0))
     for node in (node for node in plan.nodes if node.key in found.weights):

@@ -15,7 +15,7 @@ def _lanes(reads: Sequence[Sequence[int]]) -> list[int]:
         for source in sources:
             last_reader[source] = max(last_reader[source], index)
     taken_until: list[int] = []
-    lanes = []
+    lanes: list[int] = []
     for index, last in enumerate(last_reader):
         free = [lane for lane, until in enumerate(taken_until) if until <= index]
         own = [lanes[source] for source in reads[index] if source < index and lanes[source] in free]

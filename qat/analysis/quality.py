@@ -55,7 +55,10 @@ def _labels(data: DataFile, scores: np.ndarray) -> np.ndarray | str:
     labels, width = np.asarray(data.labels), scores.shape[-1] if scores.ndim > 1 else 1
     count = max(width, 2) if scores.dtype.kind == "f" else None
     if count and data.class_count not in (None, count):
-        return f"there are {data.class_count} folders and {count} classes. Name each by its class's number"
+        return (
+            f"there are {data.class_count} folders and {count} classes. Name each by its class's "
+            "number"
+        )
     if width > 1 and count and labels.shape[1:] == scores.shape[1:]:
         if labels.min() < 0 or not np.allclose(labels.sum(-1), 1):
             return "they are not one-hot"
@@ -81,9 +84,9 @@ def measure(
     for batch in tqdm(data, "comparing", leave=False, disable=None, unit="batch"):
         for start in range(0, min(len(batch[0]), data.count - done), size):
             expected, actual = (run([x[start : start + size] for x in batch]) for run in runners)
-            for name, theirs, ours in zip(names, expected, actual, strict=True):
-                if theirs.dtype.kind == "f" and theirs.shape == ours.shape and theirs.size:
-                    errors.setdefault(name, _Error()).add(ours, theirs)
+            for name, before, after in zip(names, expected, actual, strict=True):
+                if before.dtype.kind == "f" and before.shape == after.shape and before.size:
+                    errors.setdefault(name, _Error()).add(after, before)
             count, by_sample = min(size, data.count - done), expected[0].shape[:1] == (size,)
             if not done and data.labels is not None:
                 found = (
@@ -115,7 +118,8 @@ def measure(
             labels, remark = (
                 None,
                 (
-                    f"The labels were not used: the float model is right on only {float_accuracy:.0%}, "
+                    "The labels were not used: the float model is right on only "
+                    f"{float_accuracy:.0%}, "
                     "about chance. Check them, the order of the classes and the preprocessing."
                 ),
             )

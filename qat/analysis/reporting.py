@@ -72,7 +72,8 @@ class Report:
 
     def method(self) -> str:
         return (
-            f"Latency is LiteRT's on this machine, for {', '.join(map(str, self.timed_shapes))}, with {self.threads} thread"
+            f"Latency is LiteRT's on this machine, for {', '.join(map(str, self.timed_shapes))}, "
+            f"with {self.threads} thread"
             f"{'s' * (self.threads > 1)}. Outputs are compared on {self.quality.samples} samples. "
             f"{self.quality.remark or ''}"
         ).strip()
@@ -102,22 +103,26 @@ class Report:
             skip = shlex.quote(f"^({'|'.join(re.escape(path) for path, _ in worst)})$")
             steps += [
                 "Check that the data is preprocessed as in training: the ranges come from it.",
-                f"{', '.join(path for path, _ in worst)} cause {sum(s for _, s in worst):.0%} of the "
+                f"{', '.join(path for path, _ in worst)} cause {sum(s for _, s in worst):.0%} of "
+                "the "
                 f"error. To keep them float, at some cost in speed, add --skip {skip}",
                 "To keep everything integer, fine-tune for an epoch after qat.quantize_model.",
             ]
         if self.rules:
             widths = Counter(rule.weight_bits for rule in self.rules if rule.weight_bits)
+            counts = ", ".join(
+                f"{count} layers at {bits}" for bits, count in sorted(widths.items())
+            )
             steps.append(
-                "Mixed weight widths would lose less in as many bits: "
-                f"{', '.join(f'{count} layers at {bits}' for bits, count in sorted(widths.items()))}. "
-                "Write them with --save_config FILE.json, and use that as --config."
+                f"Mixed weight widths would lose less in as many bits: {counts}. Write them with "
+                "--save_config FILE.json, and use that as --config."
             )
         inside = [island for island in self.inspection.islands if island.place == "inside"]
         if inside:
             costliest = self.inspection.describe(max(inside, key=lambda island: island.converted))
             steps.append(
-                f"Replace the ops of the {len(inside)} float island{'s' * (len(inside) > 1)} with ones "
+                f"Replace the ops of the {len(inside)} float island{'s' * (len(inside) > 1)} with "
+                "ones "
                 f"that `qat ops` lists. The costliest is {costliest}."
             )
         if self.float_milliseconds < _GOOD_GAIN * self.milliseconds:

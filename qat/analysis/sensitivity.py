@@ -59,8 +59,9 @@ def _weight_errors(node: Node, squares: tf.Tensor, values: dict, input_scale: tf
     squares = tf.reshape(applied(node.match.detail.kernel_view, squares), kernel.shape)
     errors = {}
     for bits in WIDTHS:
-        grid = weight_grid(kernel, folded, input_scale, bits, node.options.per_channel)
-        rounded = grid.codes(kernel) * grid.step * tf.abs(grid.sign)
+        clipped = layer.at_width(bits, node.options.per_channel).kernel_by_channel()
+        grid = weight_grid(clipped, folded, input_scale, bits, node.options.per_channel)
+        rounded = grid.codes(clipped) * grid.step * tf.abs(grid.sign)
         errors[bits] = float(tf.reduce_sum(squares * tf.square(rounded - kernel)))
     return errors
 

@@ -5,7 +5,7 @@ from qat.rewriters.table import KINDS
 
 
 def supported_ops() -> list[tuple[str, ...]]:
-    rows = [("Op", "Output scale", "16-bit", "Notes")]
+    rows: list[tuple[str, ...]] = [("Op", "Output scale", "16-bit", "Notes")]
     for name, kind in KINDS.items():
         rows.append(
             (name.replace("_", " "), kind.scale.value, "yes" if kind.int16 else "no", kind.about)

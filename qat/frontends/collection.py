@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A graph is millions of objects, which the collector would scan again and again as it grows."""
+    """A graph is millions of objects, which the collector would scan again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -79,6 +79,7 @@ def discover(
     for path in (layer.path for layer in unobserved):
         raise QatError(
             f"{path} computes differently in training, so training would never see the range that "
-            f"inference needs. Keep it float with rules=[qat.Rule({'^' + re.escape(path) + '$'!r}, skip=True)]"
+            "inference needs. Keep it float with "
+            f"rules=[qat.Rule({'^' + re.escape(path) + '$'!r}, skip=True)]"
         )
     return Discovered(paths, sorted({key for plan in plans for key in plan.range_keys}))

@@ -93,6 +93,7 @@ def open_model(source: str | os.PathLike[str], given: Ends, config: Config) -> P
         graph_def = graph_defs.read_proto(path, tf.compat.v1.GraphDef())
         return _from_graph(graph_def, str(path), given, config)
     raise QatError(
-        f"{path} {'is no model' if path.exists() else 'does not exist'}; give a .pb, .pbtxt, .keras "
+        f"{path} {'is no model' if path.exists() else 'does not exist'}; give a .pb, .pbtxt, "
+        ".keras "
         "or .h5 file, a SavedModel, or a TF1 checkpoint with its .meta"
     )

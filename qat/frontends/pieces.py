@@ -26,7 +26,7 @@ def cut(
     fetches: Any,
     edit: Callable[[Any], None] | None = None,
 ) -> Any:
-    """A concrete function from `feeds` to the nest `fetches`. Unlike `prune`, it has no other op."""
+    """A concrete function from `feeds` to the nest `fetches`. It has no other op."""
     flat, source = tf.nest.flatten(fetches), wrapped.graph
     captures = {inner.name: outer for outer, inner in source.captures}
     ops = ops_between([*feeds, *source.internal_captures], flat)

@@ -1,7 +1,7 @@
 """The quantized ops' arithmetic in stock TensorFlow: what the native ops are tested against.
 
-Data is codes less their zero point. No function branches on the phase: an inactive grid has scale 1,
-and selects the unrounded values. Grids come packed. See staging.py for the first argument.
+Data is codes less their zero point. No function branches on the phase: an inactive grid has scale
+1, and selects the unrounded values. Grids come packed. See staging.py for the first argument.
 """
 
 from collections.abc import Sequence

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from qat.grid import Folded, Grid
+from qat.grid import WEIGHT_REACH, Folded, Grid, clipped_kernel
 
 
 class Bounds(NamedTuple):
@@ -72,6 +72,13 @@ class Layer:
         if not self.convolution.depthwise:
             return self.kernel
         return tf.reshape(self.kernel, [*self.kernel.shape[:2], 1, -1])
+
+    def at_width(self, bits: int, per_channel: bool, active: tf.Tensor | bool = True) -> "Layer":
+        kernel = self.kernel
+        if bits in WEIGHT_REACH:
+            clipped = clipped_kernel(self.kernel_by_channel(), bits, active)
+            kernel = tf.reshape(clipped, kernel.shape)
+        return replace(self, kernel=kernel, weight_bits=bits, per_channel=per_channel)
 
     def folded(self) -> Folded:
         zeros = tf.zeros(tf.shape(self.kernel_by_channel())[-1:], tf.float64)

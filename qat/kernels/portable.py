@@ -183,7 +183,7 @@ class Portable:
             return _shaped([one for one, source in pairs if source is not None], present)
 
         outputs = [result.data, convolved][: 1 + expose_convolved]
-        data, convolved, *_ = *self._differentiable(outputs, present, backward), None
+        data, convolved = [*self._differentiable(outputs, present, backward), None][:2]
         return LayerOutput(
             self._rounded(result, data, target), output.mean, output.variance, convolved
         )

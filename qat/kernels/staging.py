@@ -41,12 +41,10 @@ def _as_tensors(arguments: Any) -> Any:
     """This also reads a TF1 ref variable, which a function cannot take."""
 
     def read(leaf: Any) -> Any:
-        tensor = None if leaf is None else tf.convert_to_tensor(leaf)
-        return (
-            tensor
-            if leaf is None or tensor.dtype == tensor.dtype.base_dtype
-            else tf.identity(tensor)
-        )
+        if leaf is None:
+            return None
+        tensor = tf.convert_to_tensor(leaf)
+        return tensor if tensor.dtype == tensor.dtype.base_dtype else tf.identity(tensor)
 
     return tf.nest.map_structure(read, arguments)
 

@@ -60,7 +60,10 @@ def _where_to_cut(plan: Plan, outputs: Sequence[tf.Tensor]) -> str:
         while last[index].name in sources and sources[last[index].name].name in rounded:
             last[index] = sources[last[index].name]
     names = sorted({tensor.name.removesuffix(":0") for tensor in last})
-    return f"Cut it off with --outputs {shlex.quote(','.join(names))}, and run the rest in your own code"
+    return (
+        f"Cut it off with --outputs {shlex.quote(','.join(names))}, and run the rest in your own "
+        "code"
+    )
 
 
 def obstacle(traced: Traced) -> str | None:
@@ -104,7 +107,10 @@ def convert(
     feeds = {tensor.name: tensor for op in ops for tensor in op.inputs if tensor.name in known}
     cure = "Replace that op"
     if any(tensor.name in fetches for tensor in traced.outputs.values()):
-        cure += f", if it is inside the network. {_where_to_cut(traced.plan, [*traced.outputs.values()])}"
+        cure += (
+            ", if it is inside the network. "
+            f"{_where_to_cut(traced.plan, [*traced.outputs.values()])}"
+        )
     function = cut(wrapped, list(feeds.values()), list(fetches.values()), cut_off_padding)
     model = schema.ModelT.InitFromPackedBuf(converted(function, cure))
     graph = model.subgraphs[0]

@@ -30,9 +30,9 @@ def _weights(site: Site, permutation: list[int]) -> list[int]:
     """The folded kernel in LiteRT's layout, and the bias: the integers that training used."""
     node, builder = site.node, site.builder
     input_scale = builder.quantization(site.inputs[0]).scales[0]
-    layer = node.match.detail.layer(site.parameters)
-    kernel, folded = layer.kernel_by_channel(), layer.folded()
     bits, per_channel = node.options.weight_bits, node.options.per_channel
+    layer = node.match.detail.layer(site.parameters).at_width(bits, per_channel)
+    kernel, folded = layer.kernel_by_channel(), layer.folded()
     grid = weight_grid(kernel, folded, input_scale, bits, per_channel)
     codes = (grid.codes(kernel) * grid.sign).numpy().astype(np.int8).transpose(permutation)
     scales = grid.scale.numpy()[: None if per_channel else 1]

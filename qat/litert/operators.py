@@ -13,7 +13,7 @@ from qat.litert.builder import Op, Quantization, options
 from qat.litert.site import Emitter, Site
 from qat.rewriters.dataflow import constant
 from qat.rewriters.match import Match
-from qat.rewriters.table import KINDS
+from qat.rewriters.table import PROBABILITY
 
 
 def _plain(
@@ -60,7 +60,7 @@ def _relu(site: Site) -> None:
 
 
 def _swish(site: Site) -> None:
-    scale, zero_point = KINDS["sigmoid"].fixed_grid or ()
+    scale, zero_point = PROBABILITY
     how = (
         Quantization([2.0**-15])
         if site.is_int16

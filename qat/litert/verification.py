@@ -1,7 +1,7 @@
 """Compares a written file with the trained model, op by op.
 
-The file runs in LiteRT's default interpreter. Each op of the trained model then gets the inputs that
-it had there, so that one step's difference in a layer cannot grow in the layers after it.
+The file runs in LiteRT's default interpreter. Each op of the trained model then gets the inputs
+that it had there, so that one step's difference in a layer cannot grow in the layers after it.
 """
 
 import math
@@ -25,8 +25,8 @@ from qat.tuning.batches import refusing_shapes
 _TRIED_SIZES = (224, 16, 1)  # For an axis of unknown size, other than the batch.
 _UNPREDICTABLE = ("Random", "NonMaxSuppression", "TopK", "While", "Exit")  # Ties have no one order.
 _FLOAT_TOLERANCE = 1e-3  # Of the largest value.
-# At 16 bits LiteRT multiplies with 15 bits of a scale, and interpolates its tables. Half a step of an
-# 8-bit grid is 128 steps.
+# At 16 bits LiteRT multiplies with 15 bits of a scale, and interpolates its tables. Half a step of
+# an 8-bit grid is 128 steps.
 _WIDE_STEPS = dict.fromkeys(("sigmoid", "tanh", "softmax", "swish", "gelu"), 128)
 
 
@@ -50,7 +50,7 @@ def _made_up(plan: Plan, table: tf.Tensor, inputs: Sequence[tf.Tensor]) -> Itera
         for tensor in inputs:
             shape = [size or (unknown if axis else 1) for axis, size in enumerate(tensor.shape)]
             ends = known.get(tensor.name, (0, 256 if tensor.dtype == tf.uint8 else 2))
-            values = rng.uniform(*ends, shape)
+            values = rng.uniform(ends[0], ends[1], shape)
             whole = values if tensor.dtype.is_floating else np.floor(values)
             batch.append(whole.astype(tensor.dtype.as_numpy_dtype))
         yield batch
@@ -65,7 +65,7 @@ def _as_given(run: Runner, batch: Sequence[np.ndarray]) -> tuple[list, list]:
             limits = np.iinfo(detail["dtype"])
             codes = np.clip(np.rint(batch[index] / scale) + zero_point, limits.min, limits.max)
             given[index] = codes.astype(detail["dtype"])
-            meant[index] = np.float32((codes - zero_point) * scale)
+            meant[index] = ((codes - zero_point) * scale).astype(np.float32)
     return given, meant
 
 

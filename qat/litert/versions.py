@@ -1,4 +1,4 @@
-"""The version of each operator that a file asks for, so that an older runtime refuses it clearly."""
+"""The version of each operator that a file asks for, so that an old runtime says no."""
 
 from ai_edge_litert import schema_py_generated as schema
 

@@ -168,7 +168,10 @@ class Writer:
         limits = np.iinfo(builder.dtype(integers))
 
         def codes(ends: Bounds, highest: float) -> np.ndarray:
-            return np.clip(np.rint(np.float32(ends) / scale) + zero_point, 0, highest) + limits.min
+            return (
+                np.clip(np.rint(np.array(ends, np.float32) / scale) + zero_point, 0, highest)
+                + limits.min
+            )
 
         done = codes(fused_bounds(bounds), limits.max - limits.min)
         for code, wanted, has in zip(

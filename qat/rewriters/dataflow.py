@@ -164,7 +164,7 @@ class Dataflow:
         return not self.open_ended or op in self._before_kernels
 
     def decodes(self, op: tf.Operation, operand: tf.Tensor) -> bool:
-        """Whether the op follows the last kernel with constants that 8 bits would be too coarse for.
+        """Whether the op follows the last kernel with constants that 8 bits are too coarse for.
 
         Anchors turn offsets into pixels, say, or gains give each output its own unit.
         """

@@ -70,7 +70,7 @@ def _wanted(candidates: Sequence[Match]) -> set[str]:
 
 
 def _near_a_pole(candidates: Sequence[Match], flow: Dataflow) -> set[Match]:
-    """Those on the way into a logarithm, a root or a divisor, where a small value must not become 0."""
+    """Those on the way into a logarithm, root or divisor, where small must not become 0."""
     delicate = {op.inputs[_POLES[op.type]].name for op in flow.ops if op.type in _POLES}
     found = set()
     for match in reversed(candidates):

@@ -67,6 +67,8 @@ class Lowering:
         watch: Callable[[tf.Tensor, Value], Value] = lambda tensor, value: value,
     ) -> None:
         self._plan, self._phase = plan, phase
+        widths = (min(n.options.weight_bits, n.options.activation_bits) for n in plan.nodes)
+        self._hastens = plan.config.hasten_batch_norm and min(widths) < 8
         self._kept = {tensor.name for tensor in kept}
         self._values: dict[str, Value] = {}
         self._replacements: dict[str, tf.Tensor] = {}
@@ -104,7 +106,7 @@ class Lowering:
                         redirect(match.ops, tensor, self._values[tensor.name].floats)
 
     def _keeps_its_ops(self, match: Match) -> bool:
-        """Whether the graph's own ops may still run: for the plan, or for a reader of their values."""
+        """Whether the graph's own ops may still run: for the plan, or for another reader."""
         if isinstance(match.detail, Linear) and match.detail.kernel is not None:
             return False
         return (
@@ -148,7 +150,7 @@ class Lowering:
         batch_statistics = self._phase.batch_statistics if norm and norm.training else False
         output = steps.layer(backend, node, x, target, batch_statistics, linear in self._tapped)
         if norm and norm.training:
-            feed_updates(norm, output, batch_statistics)
+            feed_updates(norm, output, batch_statistics, target.active if self._hastens else None)
         if linear in self._tapped:
             # The float layer's tail stays, fed by the one convolution, for whoever reads it.
             output.convolved.set_shape(node.match.output.shape)
@@ -160,7 +162,7 @@ class Lowering:
 
 def _outside_readers(plan: Plan) -> dict[str, list[tf.Operation]]:
     """Those of each node's output that do not take it from the plan."""
-    taking = defaultdict(set)
+    taking: dict[str, set[tf.Operation]] = defaultdict(set)
     for layer in plan.layers:
         for tensor in layer.match.inputs:
             taking[tensor.name].update(layer.match.ops)

@@ -62,10 +62,8 @@ def layer(backend: Backend, node: Node, x: Value, target: Grid, *how: Any) -> La
         linear.layer(linear.tensors()),
         convolution=geometry,
         bounds=match.bounds,
-        weight_bits=node.options.weight_bits,
-        per_channel=node.options.per_channel,
         output_size=linear.output_size(match.output),
-    )
+    ).at_width(node.options.weight_bits, node.options.per_channel, target.active)
     return backend.layer(edge, arguments, target, *how)
 
 

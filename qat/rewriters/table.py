@@ -78,7 +78,7 @@ def _pooled(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
 
 
 _DILATED = _on(linear.dilated_convolution, "SpaceToBatchND")
-_PROBABILITY, _UNIT = (1 / 256, 0), (1 / 128, 128)
+PROBABILITY, _UNIT = (1 / 256, 0), (1 / 128, 128)
 
 # Where two patterns start at the same type of op, the earlier one is tried first. Batch norm, layer
 # norm and the activation functions have many spellings, so matching.py looks for them at any op.
@@ -139,14 +139,14 @@ KINDS = {
     "multiply": _binary(Scale.OWN, "Likewise", "Mul"),
     "minimum": _binary(Scale.SHARED, "Likewise", "Minimum"),
     "maximum": _binary(Scale.SHARED, "Likewise", "Maximum"),
-    "sigmoid": _curve("Not rounded in training if no kernel follows", _PROBABILITY),
+    "sigmoid": _curve("Not rounded in training if no kernel follows", PROBABILITY),
     "tanh": _curve("Likewise", _UNIT),
     "softmax": Kind(
         Scale.FIXED,
         "Likewise",
         _on(activations.softmax, "Softmax"),
         Joins.AFTER_ALL,
-        fixed_grid=_PROBABILITY,
+        fixed_grid=PROBABILITY,
     ),
     "log_softmax": Kind(
         Scale.FIXED,

@@ -143,8 +143,8 @@ class DataFile:
         if how.bgr and is_picture and batch.shape[-1] == 3:
             batch = batch[..., ::-1]
         if how.states_scale and is_picture:
-            mean = np.float32(0 if how.mean is None else how.mean)
-            std = np.float32(1 if how.std is None else how.std)
+            mean = np.array(0 if how.mean is None else how.mean, np.float32)
+            std = np.array(1 if how.std is None else how.std, np.float32)
             if not {np.size(mean), np.size(std)} <= {1, batch.shape[-1]}:
                 raise QatError(f"give --mean and --std one number, or {batch.shape[-1]}")
             batch = (batch - mean) / std

@@ -33,7 +33,7 @@ def data_inputs(one: Any) -> list[str]:
 def _old_batch_norm(old: Any) -> Iterator[Any]:
     x, mean, variance, beta, gamma = data_inputs(old)
     name, dtype = old.name, old.attr["T"].type
-    yield constant_node(f"{name}/epsilon", np.float32(old.attr["variance_epsilon"].f)[...])
+    yield constant_node(f"{name}/epsilon", np.array(old.attr["variance_epsilon"].f, np.float32))
     yield node(f"{name}/padded", "AddV2", variance, f"{name}/epsilon", T=dtype)
     yield node(factor := f"{name}/inverse", "Rsqrt", f"{name}/padded", T=dtype)
     if old.attr["scale_after_normalization"].b:

@@ -83,7 +83,7 @@ def _rewrite(plan: Plan, backends: Backends, record: records.Record) -> None:
     keys = plan.range_keys
     wanted_widths = [plan.config.widths()]  # Freezing fails on a scalar string.
     home = next(filter(None, (variable_behind(one.kernel) for one in _kernels(plan))))
-    # Workers share them on a parameter server. Otherwise a GPU should not wait on the host for them.
+    # Workers share them on a parameter server. Otherwise a GPU should not wait for the host.
     with placed_like(home if "job:" in home.device else plan.nodes[0].match.output.op):
         zeros = [0.0] * STATE_SIZE
         ranges = Ranges(

@@ -1,4 +1,4 @@
-"""The ways into a quantized model, and a guard on the layers that a step could reach around them."""
+"""The ways into a quantized model, and a guard on the layers that a step could reach."""
 
 import functools
 from collections.abc import Callable

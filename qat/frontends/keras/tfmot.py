@@ -48,7 +48,7 @@ class Imported:
             match = layer.match
             found = self.ranges.get(traced.names.path(match.ops[-1]).rpartition("/")[2])
             key = entering.get(match.inputs[0].name) if match.kind == "identity" else layer.key
-            if found and key in program.ranges.variables:
+            if found and key and key in program.ranges.variables:
                 low, high = found[0 if hasattr(match.detail, "kernel") else -1]
                 states[key] = [min(low, 0), max(high, 0), 1 / TRAINING_RATE, 0]
         if states:

@@ -43,7 +43,12 @@ class Keras:
         mixed = [(layer, policy) for layer, policy in policies if policy.name.startswith("mixed_")]
         for layer, _ in mixed:
             self.set_policy(layer, "float32")
-        return lambda: [self.set_policy(*pair) for pair in mixed]
+
+        def undo() -> None:
+            for layer, policy in mixed:
+                self.set_policy(layer, policy)
+
+        return undo
 
     def variable(self, weight: Any) -> tf.Variable:
         """The TensorFlow variable behind a Keras weight."""

@@ -70,10 +70,10 @@ class Linear:
             Step(action, vectors.get(f"operand {index}", operand))
             for index, (action, operand) in enumerate(self.steps)
         ]
-        norm = self.normalization
+        norm, (gamma, beta) = self.normalization, affine.folded(steps, gamma, beta)
         return replace(
             layer,
-            batch_norm=BatchNorm(*affine.folded(steps, gamma, beta), mean, variance),
+            batch_norm=BatchNorm(gamma, beta, mean, variance),
             epsilon=float(np.float32(norm.epsilon)) if norm else 0.0,
             unbiased_variance=bool(norm and norm.unbiased_variance),
         )

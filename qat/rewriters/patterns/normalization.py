@@ -47,7 +47,7 @@ def spelled_out(expressions: Expressions) -> Standardization | None:
 
 
 def through_batch_norm(reshape: tf.Operation, flow: Dataflow) -> Standardization | None:
-    """tf-keras's layer norm: a fused batch norm on [1, rows, row size, 1], whose rows are channels."""
+    """tf-keras's layer norm: a fused batch norm on [1, rows, row size, 1], rows as channels."""
     op = flow.sole_consumer(reshape.outputs[0], *batch_norm.FUSED)
     back = op and flow.sole_consumer(op.outputs[0], "Reshape")
     if not back or op.get_attr("data_format") != b"NCHW" or not op.get_attr("is_training"):

@@ -5,7 +5,7 @@ The device runs the scaling as a depthwise 1x1 convolution, which rounds once.
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -29,12 +29,12 @@ class LayerNorm(NamedTuple):
     scaling: Linear  # From the row at length 1.
 
 
-def _scaling(kind: str, x: tf.Tensor, ops: tuple, axis: int, **fields: object) -> Match | None:
+def _scaling(kind: str, x: tf.Tensor, ops: tuple, axis: int, **fields: Any) -> Match | None:
     sizes = sizes_of(x)
     view = views.as_image(sizes, axis) if sizes else None
     if view is None:
         return None
-    linear = replace(Linear(Convolution(depthwise=True), None, x.shape[axis]), **fields)  # type: ignore[arg-type]
+    linear = Linear(Convolution(depthwise=True), None, x.shape[axis], **fields)
     after, image = views.inverse(view, sizes), views.sizes_after(view, sizes)
     return Match(kind, (x,), ops, linear, before=(view,), after=after, sizes=image)
 
@@ -102,4 +102,4 @@ def layer_norm(x: tf.Tensor, found: Standardization, flow: Dataflow) -> Match:
 
 def fused_layer_norm(reshape: tf.Operation, flow: Dataflow) -> Match | None:
     found = normalization.through_batch_norm(reshape, flow)
-    return found and layer_norm(reshape.inputs[0], found, flow)
+    return layer_norm(reshape.inputs[0], found, flow) if found else None
