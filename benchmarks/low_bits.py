@@ -20,7 +20,7 @@ DATA = flags.DEFINE_string("data", "/usr/share/datasets/fashion-mnist", "MNIST-f
 NETS = flags.DEFINE_list("nets", "MobileNetV2,MobileNetV3,ResNet", "From small_nets.py.")
 WIDTHS = flags.DEFINE_list("widths", "8/8,4/8,4/4,2/8", "Of weights and activations.")
 METHODS = flags.DEFINE_list(
-    "methods", "calibrated,tfmot,qat", "Also the keys of QAT_OPTIONS, and mixed."
+    "methods", "calibrated,tfmot,qat", "Also teacher, mixed and QAT_OPTIONS."
 )
 STEPS = flags.DEFINE_integer("steps", 100, "Of fine-tuning; 430 is one epoch.")
 SEEDS = flags.DEFINE_integer("seeds", 3, "Of the batches' order.")
@@ -92,6 +92,7 @@ def accuracies(job: Job) -> list[float]:
     if job.method == "tfmot":
         model = with_tfmot(model, weight_bits, activation_bits)
     elif job.method != "float":
+        options["teacher"] = float_model if job.method == "teacher" else None
         model = qat.quantize_model(model, **options, **QAT_OPTIONS.get(job.method, {}))
     if job.method == "mixed":
         qat.calibrate(model, train.images[:CALIBRATION_IMAGES])

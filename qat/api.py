@@ -28,6 +28,7 @@ def quantize_model(
     in_place: bool = False,
     inputs: Any = None,
     entry_points: Any = None,
+    teacher: Any = None,
     **options: Any,
 ) -> Any:
     """Returns a copy of a Keras model that trains and predicts with the int8 device's arithmetic.
@@ -39,8 +40,13 @@ def quantize_model(
         inputs: A batch or its tf.TensorSpecs, for a model that does not know its inputs.
         entry_points: The names of the layers and methods that a step calls directly, or a
             dictionary from those names to their `inputs`.
+        teacher: A float classifier, usually `model`, whose outputs training also learns from.
     """
-    return keras_model.quantize(model, config_from(config, options), in_place, inputs, entry_points)
+    if in_place and teacher is model:
+        raise QatError("a model cannot teach itself in_place; quantize a copy")
+    config = config_from(config, options)
+    quantized = keras_model.quantize(model, config, in_place, inputs, entry_points)
+    return keras_model.taught_by(quantized, teacher)
 
 
 def quantize_function(
@@ -141,10 +147,20 @@ def export(
 
 
 def load_model(
-    path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = None, compile: bool = True
+    path: str | os.PathLike[str],
+    custom_objects: dict[str, Any] | None = None,
+    compile: bool = True,
+    *,
+    teacher: Any = None,
 ) -> Any:
-    """Loads a quantized model from a .keras file, with the Keras version that saved it."""
-    return keras_model.load(os.fspath(path), custom_objects, compile)
+    """Loads a quantized model from a .keras file, with the Keras version that saved it.
+
+    Args:
+        teacher: To go on distilling. The file does not hold one.
+    """
+    return keras_model.taught_by(
+        keras_model.load(os.fspath(path), custom_objects, compile), teacher
+    )
 
 
 def experimental_create_training_graph(

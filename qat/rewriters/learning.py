@@ -16,7 +16,7 @@ from qat.ranges import Ranges, summed_across_replicas
 from qat.rewriters.phase import Phase
 from qat.rewriters.plan import Plan, Quantizer
 
-FIRST_RATE, HALVED_AFTER, LAST_RATE = 0.05, 15, 0.002  # Shares of the width, and steps.
+FIRST_RATE, HALVED_AFTER, LAST_RATE = 0.1, 10, 0.002  # Shares of the width, and steps.
 
 
 def _learned(plan: Plan) -> list[Quantizer]:

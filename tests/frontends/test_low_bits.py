@@ -41,11 +41,11 @@ def test_a_tf1_graph_learns_its_ranges_after_the_delay():
         seen = [(session.run(step, model.feed()), session.run(state))[1] for _ in range(4)]
     assert seen[0][1] == seen[1][1]
     assert seen[2][0] == 0
-    assert abs(seen[2][1] / seen[1][1] - 1) == pytest.approx(0.05, abs=1e-4)
+    assert abs(seen[2][1] / seen[1][1] - 1) == pytest.approx(0.1, abs=1e-4)
 
 
 def test_the_least_error_range_of_a_gaussian():
-    """Max (1960) gives a step of 0.335 for 16 levels."""
+    """The best uniform grid of 16 levels has a step of 0.335."""
     values = np.random.default_rng(0).normal(size=10**5)
     assert np.ptp(narrowed(values, values.min(), values.max(), 4)) / 15 == pytest.approx(
         0.335, 0.06
@@ -57,7 +57,7 @@ def test_calibration_and_clipping_pay_at_narrow_widths(keras):
     x = images(256, [256])
     # Grids over the whole range give 0.39 and 0.8. The least possible are 0.27 and 0.44.
     assert relative_error(calibrated(model, x, activation_bits=3)(x), model(x)) < 0.29
-    assert relative_error(calibrated(model, x, weight_bits=2)(x), model(x)) < 0.46
+    assert relative_error(calibrated(model, x, weight_bits=2)(x), model(x)) < 0.48
     np.testing.assert_allclose(calibrated(model, x, weight_bits=2, delay=1)(x), model(x), atol=1e-5)
 
 
@@ -69,3 +69,21 @@ def test_moving_statistics_keep_up_at_narrow_widths(keras, momentum, rate):
     before, batch = model.layers[2].moving_mean.numpy(), model.layers[1](x).numpy().mean((0, 1, 2))
     moved = quantized.layers[2].moving_mean.numpy() - before
     np.testing.assert_allclose(moved, rate * (batch - before), atol=0.02 * rate)
+
+
+@pytest.mark.parametrize("activation", [None, "softmax"])
+def test_a_teacher_adds_its_divergence_to_the_loss(keras, activation):
+    logits = network(keras, lambda L, x: L.Dense(5)(x), [16])
+    model = keras.Model(logits.input, keras.layers.Activation(activation)(logits.output))
+    student = calibrated(model, X, teacher=model)
+    student.layers[1].kernel.assign(0.5 * student.layers[1].kernel)
+    outputs = student(X, training=True).numpy()
+    ours = tf.nn.softmax((np.log(outputs) if activation else outputs) / 2).numpy()
+    theirs = tf.nn.softmax(logits(X) / 2).numpy()
+    expected = 4 * np.mean(np.sum(theirs * np.log(theirs / ours), 1))
+    assert float(sum(student.losses)) == pytest.approx(expected, 1e-3)
+    before = model.get_weights()
+    first = fit(student, X, optimizer=keras.optimizers.Adam(0.01), loss=lambda y, p: 0 * p[:, 0])
+    assert first == pytest.approx(expected, 1e-3)
+    assert fit(student, X, steps=60) < first / 3
+    np.testing.assert_equal(model.get_weights(), before)

@@ -21,6 +21,12 @@ def _attached(output: Any) -> dict[str, Any]:
     return found
 
 
+def logits_of(output: tf.Tensor) -> tf.Tensor:
+    """What a softmax or sigmoid made the output from, or else the output itself."""
+    found = _attached(output)
+    return next((found[name] for name in ("_keras_logits", *_FROM_LOGITS) if name in found), output)
+
+
 def detached(model: Any, call: Callable[[], Any]) -> Results:
     """Runs `call`, and moves the losses that it adds from the model's layers into the results."""
     keras = version_of(model)

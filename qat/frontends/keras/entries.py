@@ -7,6 +7,7 @@ from typing import Any
 from qat import tf_private
 from qat.errors import QatError
 from qat.frontends import region
+from qat.frontends.keras import distillation
 from qat.frontends.keras.calls import detached, reattached
 from qat.frontends.keras.names import KerasNames
 from qat.frontends.keras.state import CALL, State, is_layer, target_of
@@ -51,7 +52,10 @@ def call_quantized(model: Any, entry: str, float_call: Any, args: Any, kwargs: A
     )
     # Keras reads the `trainable` flags while tracing.
     key = entry, training, tuple(layer.trainable for layer in keras.walk(model))
-    return reattached(model, rewriter(args, kwargs, state.traces, key), training)
+    outputs = reattached(model, rewriter(args, kwargs, state.traces, key), training)
+    if training and entry == CALL and state.teacher is not None:
+        keras.call_losses(model).append(distillation.loss(state.teacher, outputs, args, kwargs))
+    return outputs
 
 
 def _wrap(owner: Any, name: str, run: Callable[..., Any]) -> Any:

@@ -7,7 +7,7 @@ from qat import tf_private
 from qat.config import Config
 from qat.errors import QatError
 from qat.frontends.collection import collector_paused
-from qat.frontends.keras import entries, saving, tfmot
+from qat.frontends.keras import distillation, entries, saving, tfmot
 from qat.frontends.keras.copying import copy_model
 from qat.frontends.keras.state import CALL, State, entry_specs
 from qat.frontends.keras.versions import version_of
@@ -152,6 +152,15 @@ def quantize(model: Any, config: Config, in_place: bool, example: Any, entry_poi
     _convert(model, state)
     if imported.ranges:
         imported.write_ranges(model.qat_program())
+    return model
+
+
+def taught_by(model: Any, teacher: Any) -> Any:
+    if teacher is not None:
+        distillation.require_teacher(teacher, model)
+        if CALL not in model._qat_state.entries:
+            raise QatError("a teacher needs a model that is called itself; pass its `inputs=` too")
+        model._qat_state.teacher = teacher
     return model
 
 

@@ -69,6 +69,7 @@ class State:
     paths: dict[str, str] = field(default_factory=dict)  # Of the layers, by key.
     range_keys: list[str] = field(default_factory=list)
     traces: dict[Any, Any] = field(default_factory=dict)  # For eager callers.
+    teacher: Any = None
     calls: int = 0
     steps_call_model: bool = False
 
