@@ -62,10 +62,10 @@ def row(package: str, name: str) -> str:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     import numpy as np
     import tensorflow as tf
+    from litert_files import float_operators
 
     import qat
     from qat.litert.export import exported
-    from qat.litert.reading import float_operators
     from qat.litert.running import predict
 
     keras, size = importlib.import_module(package), FAMILIES[name]

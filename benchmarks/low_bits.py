@@ -25,13 +25,14 @@ METHODS = flags.DEFINE_list(
 STEPS = flags.DEFINE_integer("steps", 100, "Of fine-tuning; 430 is one epoch.")
 SEEDS = flags.DEFINE_integer("seeds", 3, "Of the batches' order.")
 SPLIT = flags.DEFINE_enum("split", "test", ["test", "validation"], "What is scored.")
+FLOATS = ("float", "float, fine-tuned")
 QAT_OPTIONS = {
     "qat": {},
     "averaged ranges": {"learn_ranges": False},
     "own momentum": {"hasten_batch_norm": False},
     "float32 gradients": {"gradient_dtype": "float32"},
 }
-RATE, TRAINING_IMAGES, CALIBRATION_IMAGES = 3e-3, 55000, 512
+RATE, TRAINING_IMAGES, CALIBRATION_IMAGES = 1e-3, 55000, 512
 
 
 class Job(NamedTuple):
@@ -91,7 +92,7 @@ def accuracies(job: Job) -> list[float]:
     options = {"weight_bits": weight_bits, "activation_bits": activation_bits}
     if job.method == "tfmot":
         model = with_tfmot(model, weight_bits, activation_bits)
-    elif job.method != "float":
+    elif job.method not in FLOATS:
         options["teacher"] = float_model if job.method == "teacher" else None
         model = qat.quantize_model(model, **options, **QAT_OPTIONS.get(job.method, {}))
     if job.method == "mixed":
@@ -99,7 +100,7 @@ def accuracies(job: Job) -> list[float]:
         rules = qat.choose_widths(model, train.images, average_bits=weight_bits)
         model = qat.quantize_model(float_model, **options, rules=rules)
     start, found = small_nets.compile_for(model, RATE, steps).get_weights(), []
-    for seed in range(1, job.settings["seeds"] + 1):
+    for seed in range(1, 2 if job.method == FLOATS[0] else job.settings["seeds"] + 1):
         model.set_weights(start)
         for variable in model.optimizer.variables():
             variable.assign(tf.zeros_like(variable))
@@ -107,9 +108,9 @@ def accuracies(job: Job) -> list[float]:
             qat.calibrate(
                 model, small_nets.batches(train, CALIBRATION_IMAGES // small_nets.BATCH, seed)
             )
-        else:
+        elif job.method != FLOATS[0]:
             model.fit(small_nets.batches(train, steps, seed), verbose=0)
-        if job.method in ("float", "tfmot"):
+        if job.method in (*FLOATS, "tfmot"):
             logits = model.predict(images, 250, verbose=0)
         else:
             (logits,) = predict(exported(model.qat_program()).written.content, [images])
@@ -120,17 +121,18 @@ def accuracies(job: Job) -> list[float]:
 def main(_: list[str]) -> None:
     settings = {holder.name: holder.value for holder in (WORK, DATA, STEPS, SEEDS, SPLIT)}
     Path(WORK.value).mkdir(parents=True, exist_ok=True)
-    floats = [Job(net, "8/8", "float", settings) for net in NETS.value]
+    untuned, tuned = ([Job(net, "8/8", m, settings) for net in NETS.value] for m in FLOATS)
+    tuned *= SPLIT.value == "test"  # Ablations compare with each other.
     others = [
         Job(n, w, m, settings) for n in NETS.value for w in WIDTHS.value for m in METHODS.value
     ]
     print("| Net | Widths | Method | Accuracy, % | Lowest and highest |\n|---|---|---|---|---|")
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for jobs in (floats, others):  # The first ones train the float models.
+        for jobs in (untuned, tuned + others):  # The first ones train the float models.
             for (net, widths, method, _), found in zip(
                 jobs, pool.map(accuracies, jobs), strict=True
             ):
-                shown = "" if method == "float" else "W{}A{}".format(*widths.split("/"))
+                shown = "" if method in FLOATS else "W{}A{}".format(*widths.split("/"))
                 print(
                     f"| {net} | {shown} | {method} | {np.mean(found):.2f} | {min(found):.2f}, "
                     f"{max(found):.2f} |",

@@ -14,11 +14,11 @@ import frozen_models
 import numpy as np
 import tensorflow as tf
 from absl import app, flags
+from litert_files import float_operators
 from PIL import Image
 from pretrained import crops
 
 from qat.analysis.comparison import latencies
-from qat.litert.reading import float_operators
 from qat.litert.running import predict
 from qat.tuning.images import find_images
 

@@ -13,6 +13,7 @@ from absl import app, flags, logging
 from ai_edge_litert import schema_py_generated as schema
 from clients import DEEPLAB_INPUT, deeplab, detection, export_deeplab, export_ssd, fashion_scenes
 from google.protobuf import text_format
+from litert_files import float_operators
 
 from qat.frontends.graph import graph_defs
 from qat.litert.running import predict
@@ -22,20 +23,13 @@ DATA = flags.DEFINE_string("data", "/usr/share/datasets/fashion-mnist", "MNIST-f
 PIPELINES = flags.DEFINE_list("pipelines", [], "SSD pipeline configs for the TF1 trainer.")
 RESEARCH = flags.DEFINE_string("research", None, "tensorflow/models' research folder, for DeepLab.")
 STEPS, SIZE = 3, 257
-OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
 
 def compare(frozen: Path, exported: Path, input_name: str) -> str:
     """Each op of the eval graph gets the inputs that it had in LiteRT."""
     model = schema.ModelT.InitFromPackedBuf(exported.read_bytes())
     graph = model.subgraphs[0]
-    floats = {
-        OPERATORS[model.operatorCodes[op.opcodeIndex].builtinCode]
-        for op in graph.operators
-        if any(
-            graph.tensors[t].type == schema.TensorType.FLOAT32 for t in (*op.inputs, *op.outputs)
-        )
-    }
+    floats = set(float_operators(exported.read_bytes()))
     source = graph_defs.read_proto(frozen, tf.compat.v1.GraphDef())
     nodes = {node.name: node for node in source.node}
     names = {

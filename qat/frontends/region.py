@@ -130,8 +130,9 @@ class Rewriter:
             old = {tensor.name: tensor for tensor in symbolic(results) if tensor.dtype.is_floating}
             sources = _from_outside(region, list(old.values()))
             if self.training:
-                sources.append(anchor := tf.zeros([]))  # All sources get their gradient.
-                phase = learning_phase(plan, phase, ranges, table, step, [anchor])
+                # It gets a gradient as a source here, or as a function's input if eager.
+                sources.append(table)
+                phase = learning_phase(plan, phase, ranges, table, step, [table])
             for_export = not self.training and tf_private.is_making_concrete()
             with tf.name_scope("qat"), stock_ops_only(for_export):
                 lowering = Lowering(plan, phase, backends_for(plan), list(old.values()))

@@ -223,3 +223,40 @@ def test_a_training_graph_survives_a_meta_graph_import_into_a_scope():
         session.run(v1.global_variables_initializer())
         session.run(step, {"in/images:0": X})
         assert session.run("in/qat/step/Read/ReadVariableOp:0") == 1
+
+
+def test_other_layers_from_training_to_the_file(tmp_path):
+    def build():
+        with tf.Graph().as_default() as graph:
+            x = v1.placeholder(tf.float32, [8, 12, 12, 3], "images")
+            first, second, scale, places = (
+                v1.get_variable(f"w{i}", shape, initializer=v1.random_normal_initializer(0, 0.3, i))
+                for i, shape in enumerate([[3, 3, 3, 4], [2, 2, 2, 4], [4], [10, 10, 1]])
+            )
+            x = tf.nn.conv2d(tf.transpose(x, [0, 3, 1, 2]), first, 1, "VALID", "NCHW")
+            scaled = tf.transpose(x, [0, 2, 3, 1]) * scale
+            gated = tf.nn.silu(scaled + places)
+            y = tf.nn.conv2d_transpose(gated, second, [8, 20, 20, 2], 2)
+            return graph, scaled, tf.identity(y, "output")
+
+    graph, _, y = build()
+    plan = qat.create_training_graph(graph)
+    assert [row.op for row in plan] == ["conv + scale", "add", "swish", "transposed conv"]
+    with graph.as_default(), v1.Session() as session:
+        step = v1.train.GradientDescentOptimizer(1e-3).minimize(tf.reduce_mean(y**2))
+        session.run(v1.global_variables_initializer())
+        session.run(step, {"images:0": X})
+        path = v1.train.Saver().save(session, str(tmp_path / "model"))
+    graph, scaled, y = build()
+    qat.create_eval_graph(graph)
+    with graph.as_default(), v1.Session() as session:
+        qat.restore(session, path)
+        held, expected = session.run([scaled, y], {"images:0": X})
+        frozen = v1.graph_util.convert_variables_to_constants(
+            session, graph.as_graph_def(), ["output"]
+        )
+    assert len(np.unique(held)) <= 256
+    (tmp_path / "frozen.pb").write_bytes(frozen.SerializeToString())
+    qat.export_frozen(tmp_path / "frozen.pb", tmp_path / "m.tflite")
+    step = np.diff(np.unique(expected)).min()
+    np.testing.assert_allclose(run_litert(tmp_path / "m.tflite", X)[0], expected, atol=1.01 * step)

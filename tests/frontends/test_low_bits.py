@@ -87,3 +87,13 @@ def test_a_teacher_adds_its_divergence_to_the_loss(keras, activation):
     assert first == pytest.approx(expected, 1e-3)
     assert fit(student, X, steps=60) < first / 3
     np.testing.assert_equal(model.get_weights(), before)
+
+
+def test_ranges_are_learned_in_an_eager_loop(keras):
+    model = calibrated(linear(keras), X, activation_bits=3)
+    before = ranges(model)["dense/kernel/output"]
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(model(X, training=True) ** 2)
+    tape.gradient(loss, model.trainable_weights)
+    moved = ranges(model)["dense/kernel/output"][:2] - before[:2]
+    np.testing.assert_allclose(moved, [0.1 * np.ptp(before[:2]), -0.1 * np.ptp(before[:2])], 1e-5)

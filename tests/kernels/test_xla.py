@@ -52,7 +52,7 @@ def test_one_widening_convolution_and_compact_tensors_for_the_backward_pass(kera
     # The first layer's input needs no gradient.
     assert Counter(types) == {("bf16", "f32"): 2, ("bf16", "bf16"): 3}
     # The backward pass reads only what went through the barriers: 2 + 2 bytes for each value.
-    barriers = re.findall(r"optimization_barrier.* : (.*)", text)
+    barriers = re.findall(r"stablehlo.optimization_barrier.* : (.*>)", text)
     assert Counter(barriers)["tensor<5x12x12x8xbf16>, tensor<5x12x12x8xbf16>"] == 2
     assert not any("f32" in kept for kept in barriers)
 

@@ -57,8 +57,11 @@ def _without_observers(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
             readers[tensor.op].append(op)
     observers: set[tf.Operation] = set()
     for op in reversed(ops):
+        # tf.custom_gradient, as in swish, leaves an unread copy of its result behind.
+        is_unread_copy = op.type == "Identity" and not readers[op]
         if (
-            op.type.endswith("Summary")
+            (is_unread_copy and any(one.type == "IdentityN" for one in readers[op.inputs[0].op]))
+            or op.type.endswith("Summary")
             or op.type.startswith("Assign")
             or (
                 op.type not in KERNEL_OPS | _LAYER_OPS
