@@ -1,6 +1,8 @@
 """Takes frozen graphs and a checkpoint to int8 with `qat quantize`, beside TensorFlow's converter.
 
 python benchmarks/model_files.py --work DIR --photos DIR
+
+Their weights are random, which makes any rounding grow without bound; pretrained.py has accuracy.
 """
 
 import os
@@ -19,11 +21,10 @@ from PIL import Image
 from pretrained import crops
 
 from qat.analysis.comparison import latencies
-from qat.litert.running import predict
 from qat.tuning.images import find_images
 
 WORK = flags.DEFINE_string("work", None, "A scratch folder.", required=True)
-PARTS = flags.DEFINE_list("parts", "inception,retinanet,memory", "Which comparisons.")
+PARTS = flags.DEFINE_list("parts", "inception,retinanet", "Which comparisons.")
 SCALING = ["--mean", "127.5", "--std", "127.5", "--resize", "stretch"]
 IMAGES = 500
 
@@ -61,19 +62,14 @@ def scaled(images: np.ndarray) -> np.ndarray:
 def compare(
     title: str, files: dict[str, bytes], seconds: dict[str, float], test: np.ndarray
 ) -> None:
-    times = latencies(list(files.values()), [test[:1]], threads=1, seconds=10)
-    expected = predict(files["float"], [test], 8)
-    print(f"\n| {title} | MB | ms | Faster by | Output error | Float ops | Seconds to make |")
-    print("|---|---|---|---|---|---|---|")
+    times = latencies(list(files.values()), [test[:1]], threads=1, seconds=5)
+    print(f"\n| {title} | MB | ms | Faster by | Float ops | Seconds to make |")
+    print("|---|---|---|---|---|---|")
     for (name, content), milliseconds in zip(files.items(), times, strict=True):
-        by_shape = {one.shape: one for one in predict(content, [test], 8)}
-        error = np.mean(
-            [np.linalg.norm(by_shape[one.shape] - one) / np.linalg.norm(one) for one in expected]
-        )
         print(
-            f"| {name} | {len(content) / 1e6:.1f} | {milliseconds:.1f} | "
-            f"{times[0] / milliseconds:.2f}x "
-            f"| {error:.2%} | {float_operators(content).total()} | {seconds.get(name, 0):.0f} |",
+            f"| {name} | {len(content) / 1e6:.1f} | {milliseconds:.1f} "
+            f"| {times[0] / milliseconds:.2f}x | {float_operators(content).total()} "
+            f"| {seconds.get(name, 0):.0f} |",
             flush=True,
         )
 
@@ -81,7 +77,7 @@ def compare(
 def one_model(name: str, work: Path, data: np.ndarray, test: np.ndarray) -> None:
     if not (graph := work / f"{name}.pb").exists():
         frozen_models.write(name, scaled(data[:16]), work)
-    size, count = (299, IMAGES) if name == "inception" else (320, 32)
+    size, count = (299, IMAGES) if name == "inception" else (320, 8)
     given, outputs = ["--data", work / "photos", "--samples", count, "-o", work / "m.tflite"], []
     if name == "retinanet":
         print(refusal := command(graph, *given)[2])
@@ -90,11 +86,12 @@ def one_model(name: str, work: Path, data: np.ndarray, test: np.ndarray) -> None
     files, seconds = {"float": converted(graph, outputs, size)}, {}
     for label, source, more in (
         ("qat", graph, []),
-        ("qat, checkpoint", work / name, ["--samples", 32]),
+        ("qat, checkpoint", work / name, ["--samples", 8]),
     ):
         if source != graph and not outputs:
             more += ["--outputs", "predictions/Softmax"]
-        seconds[label], _, error = command(source, *given, *more)
+        seconds[label], peak, error = command(source, *given, *more)
+        print(f"{name}, {label}: peak {peak:.0f} MB")
         assert not error, error
         files[label] = (work / "m.tflite").read_bytes()
     start = time.perf_counter()
@@ -107,16 +104,17 @@ def one_model(name: str, work: Path, data: np.ndarray, test: np.ndarray) -> None
 
 def main(_: list[str]) -> None:
     work, photos = Path(WORK.value), find_images(Path(flags.FLAGS.photos))
-    data, test = crops(photos[::2], IMAGES, 299), crops(photos[1::2], 24, 299)
+    data, test = crops(photos[::2], IMAGES, 299), crops(photos[1::2], 1, 299)
     (work / "photos").mkdir(parents=True, exist_ok=True)
     for index, image in enumerate(data):
         Image.fromarray(image).save(work / f"photos/{index:03}.png", compress_level=1)
     for name in ("inception", "retinanet"):
         if name in PARTS.value:
             one_model(name, work, data, test)
-    for count in (IMAGES // 10, IMAGES) if "memory" in PARTS.value else ():
-        given = ["--data", work / "photos", "--samples", count, "-o", work / "m.tflite"]
-        print(f"{count} images: peak {command(work / 'inception.pb', *given)[1]:.0f} MB")
+    if "inception" in PARTS.value:
+        given = ["--data", work / "photos", "--samples", IMAGES // 10, "-o", work / "m.tflite"]
+        seconds, peak, _ = command(work / "inception.pb", *given)
+        print(f"\ninception on a tenth of the images: {seconds:.0f} s, peak {peak:.0f} MB")
 
 
 if __name__ == "__main__":

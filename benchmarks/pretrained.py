@@ -6,6 +6,7 @@
 Crops of every other photograph calibrate; crops of the rest are compared.
 """
 
+import time
 from pathlib import Path
 
 import keras
@@ -101,11 +102,12 @@ def main(_: list[str]) -> None:
     paths, model = find_images(Path(PHOTOS.value)), resnet18()
     calibration, test = ((crops(paths[start::2], CROPS.value) - MEAN) / STD for start in (0, 1))
     expected = model.predict(test, verbose=0)
-    files = {"qat": by_qat(model, calibration), "Converter": by_the_converter(model, calibration)}
-    print("| Calibrated by | Same top class | Where float is over 50% sure | Error of the logits |")
-    print("|---|---|---|---|")
-    for name, content in files.items():
-        print(row(name, predict(content, [test])[0], expected))
+    print("| By | Same top class | Where float is over 50% sure | Logits' error | Seconds |")
+    print("|---|---|---|---|---|")
+    for name, quantize in (("qat", by_qat), ("Converter", by_the_converter)):
+        start = time.perf_counter()
+        content, seconds = quantize(model, calibration), time.perf_counter() - start
+        print(f"{row(name, predict(content, [test])[0], expected)} {seconds:.0f} |", flush=True)
 
 
 if __name__ == "__main__":
