@@ -15,6 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from absl import app, flags
 
+from qat import Rule
+
 WORK = flags.DEFINE_string("work", None, "A folder for the float models.")
 DATA = flags.DEFINE_string("data", "/usr/share/datasets/fashion-mnist", "MNIST-format files.")
 NETS = flags.DEFINE_list("nets", "MobileNetV2,MobileNetV3,ResNet", "From small_nets.py.")
@@ -30,6 +32,8 @@ QAT_OPTIONS = {
     "qat": {},
     "averaged ranges": {"learn_ranges": False},
     "own momentum": {"hasten_batch_norm": False},
+    "8-bit logits": {"rules": [Rule("^dense", activation_bits=8)]},
+    "unpacked": {},
     "float32 gradients": {"gradient_dtype": "float32"},
 }
 RATE, TRAINING_IMAGES, CALIBRATION_IMAGES = 1e-3, 55000, 512
@@ -113,7 +117,8 @@ def accuracies(job: Job) -> list[float]:
         if job.method in (*FLOATS, "tfmot"):
             logits = model.predict(images, 250, verbose=0)
         else:
-            (logits,) = predict(exported(model.qat_program()).written.content, [images])
+            file = exported(model.qat_program(), packed=False if job.method == "unpacked" else None)
+            (logits,) = predict(file.written.content, [images])
         found.append(100 * np.mean(logits.argmax(1) == labels))
     return found
 
