@@ -16,7 +16,7 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import (
     Function as PolymorphicFunction,
 )
-from tensorflow.python.framework import convert_to_constants, op_def_registry
+from tensorflow.python.framework import convert_to_constants, op_def_registry, tensor_shape
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.ops import control_flow_state, control_flow_util
 from tensorflow.python.saved_model import save_context
@@ -145,6 +145,13 @@ def frozen(function: Any) -> tuple[Any, Any]:
 def argument_names(signature: Any) -> list[str]:
     """In the order of a loaded signature's inputs."""
     return list(signature._arg_keywords)
+
+
+@contextlib.contextmanager
+def plain_shapes() -> Iterator[None]:
+    """A shape's sizes are numbers or None, also in a TF1 script, where they are Dimensions."""
+    with mock.patch.object(tensor_shape, "_TENSORSHAPE_V2_OVERRIDE", True):
+        yield
 
 
 def is_on_tape() -> bool:

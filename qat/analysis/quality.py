@@ -77,7 +77,7 @@ def measure(
 ) -> Quality:
     """One sample at a time, since many files take no more."""
     runners = [Runner(one, threads) for one in (float_content, content)]
-    size = runners[1].inputs[0]["shape"][0]
+    size = int(runners[1].inputs[0]["shape"][0])
     errors: dict[str, _Error] = {}
     labels, remark, threshold, done = None, data.remark, None, 0
     hits, judged = np.zeros(3), 0  # Agreeing, float right, quantized right.

@@ -20,7 +20,7 @@ from qat.errors import QatError
 from qat.files import write_atomically
 from qat.frontends.program import Program
 from qat.litert.export import exported, in_float
-from qat.rewriters.plan import Plan, as_table
+from qat.rewriters.plan import SKIPPED, Plan, as_table
 from qat.tuning.data_files import DataFile
 
 FORMATS = {".txt": "text", ".json": "json", ".html": "html", ".htm": "html"}
@@ -117,11 +117,16 @@ class Report:
                 f"Mixed weight widths would lose less in as many bits: {counts}. Write them with "
                 "--save_config FILE.json, and use that as --config."
             )
-        inside = [island for island in self.inspection.islands if island.place == "inside"]
+        notes = [layer.note for layer in self.inspection.layers]
+        inside = [
+            island
+            for island in self.inspection.islands
+            if island.place == "inside" and any(notes[index] != SKIPPED for index in island.layers)
+        ]
         if inside:
             costliest = self.inspection.describe(max(inside, key=lambda island: island.converted))
             steps.append(
-                f"Replace the ops of the {len(inside)} float island{'s' * (len(inside) > 1)} with "
+                f"Replace the ops of the float islands with "
                 "ones "
                 f"that `qat ops` lists. The costliest is {costliest}."
             )

@@ -51,7 +51,8 @@ def rounded(how: Rounding, steps: tf.Tensor, packed: tf.Tensor) -> Result:
         errors = tf.cast(tf.clip_by_value(error, -_CLIPPED, _CLIPPED), tf.int8)
     passes = (steps > tf.maximum(low, bottom - 0.5)) & (steps < tf.minimum(high, top + 0.5))
     ends = tf.stack([tf.minimum(tf.reduce_min(steps), 0), tf.maximum(tf.reduce_max(steps), 0)])
-    grid = target.stretched(tf.where(tf.reduce_all(tf.math.is_finite(ends)), 1.0, float("nan")))
+    # A compiled minimum may drop a NaN, but no sum does.
+    grid = target.stretched(tf.where(tf.math.is_finite(tf.reduce_sum(steps)), 1.0, float("nan")))
     observed = tf.minimum(tf.maximum(ends, low), high) * grid.scale
     return Result(tf.cast(data, how.dtype), grid.packed, observed, passes, errors)
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from qat import tf_private
+
 _numbers = itertools.count()
 
 
@@ -19,7 +21,12 @@ def with_gradient(
     tf.custom_gradient would walk the whole graph behind them, for every layer.
     """
     name, count = f"QatGradient{next(_numbers)}", len(outputs)
-    tf.RegisterGradient(name)(lambda op, *given: [*[None] * count, *backward(*given[:count])])
+
+    @tf.RegisterGradient(name)
+    def _(op: tf.Operation, *given: tf.Tensor) -> list[Any]:
+        with tf_private.plain_shapes():
+            return [*[None] * count, *backward(*given[:count])]
+
     with tf.compat.v1.get_default_graph().gradient_override_map({"IdentityN": name}):
         return tf.identity_n([*outputs, *inputs])[:count]
 

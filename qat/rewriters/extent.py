@@ -58,12 +58,14 @@ def _rescales_images(match: Match) -> bool:
     return match.detail is None or match.detail.channels <= 4
 
 
-def _wanted(candidates: Sequence[Match]) -> set[str]:
+def _wanted(candidates: Sequence[Match], augmented: set[tf.Operation]) -> set[str]:
     """The tensors that reach a kernel through ops that may round a float input."""
     wanted: set[str] = set()
     for match in reversed(candidates):
         kind = KINDS[match.kind]
         passes_on = kind.joins is Joins.ALWAYS or _rescales_images(match)
+        if kind.scale is Scale.OWN and match.ops[-1] in augmented:
+            passes_on = False  # Inference does not have it, and needs the range of what follows.
         if kind.weighted or (match.output.name in wanted and passes_on):
             wanted.update(tensor.name for tensor in match.inputs)
     return wanted
@@ -104,7 +106,9 @@ def left_float(
         if not KINDS[match.kind].weighted and any(map(flow.is_huge, (*match.inputs, match.output))):
             reasons[match] = "it holds a mask's huge values, which fit no grid"
     candidates = [match for match in candidates if match not in reasons]
-    wanted, features = _wanted(candidates), after_kernels(candidates, flow)
+    features = after_kernels(candidates, flow)
+    noisy = (op for op in flow.ops if any(map(flow.is_noise, op.inputs)))
+    wanted = _wanted(candidates, set(reachable(noisy, flow.readers)) - features)
     fixed: dict[str, object] = {}  # The fixed grid, or None, of each tensor that is quantized.
 
     def is_quantized(tensor: tf.Tensor) -> bool:

@@ -1,11 +1,16 @@
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
-import tensorflow_model_optimization as tfmot
 import tf_keras as keras
 
 import qat
 from tests.helpers import calibrated, fit, images, network, ranges, read_litert
 from tests.kernels.cases import relative_error
+
+with mock.patch.dict(os.environ):  # It sets a variable that other tests' processes would inherit.
+    import tensorflow_model_optimization as tfmot
 
 quantization, sparsity, L = tfmot.quantization.keras, tfmot.sparsity.keras, keras.layers
 

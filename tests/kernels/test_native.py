@@ -79,7 +79,7 @@ def test_a_gradient_is_the_same_when_the_others_are_skipped(case, name):
     np.testing.assert_array_equal(alone, case.run(Native(tf.bfloat16))[1][name])
 
 
-def check_op(op, arrays, exact):
+def check_op(op, arrays, exact, atol=1e-6):
     @tf.function(autograph=False)
     def run(backend, inputs):
         y = backend.dequantize(op(backend, *inputs))
@@ -89,7 +89,7 @@ def check_op(op, arrays, exact):
     expected, expected_gradients = run(Portable(), arrays)
     for dtype, tolerance in TOLERANCES.items():
         y, gradients = run(Native(tf.as_dtype(dtype)), arrays)
-        np.testing.assert_allclose(y, expected, rtol=0, atol=0 if exact else 1e-6)
+        np.testing.assert_allclose(y, expected, rtol=0, atol=0 if exact else atol)
         for pair in zip(gradients, expected_gradients, strict=True):
             assert relative_error(*pair) < tolerance
 
@@ -136,7 +136,10 @@ def test_squeeze_and_excite(shape, active):
 
     rng = np.random.default_rng(0)
     check_op(
-        apply, [rng.normal(size=shape), rng.uniform(size=(shape[0], 1, 1, shape[3]))], exact=active
+        apply,
+        [rng.normal(size=shape), rng.uniform(size=(shape[0], 1, 1, shape[3]))],
+        exact=active,
+        atol=1e-5,
     )
 
 

@@ -25,6 +25,7 @@ _GRADIENT_SCOPE = re.compile(r"(^|/)gradients(_\d+)?/")
 _OPTIMIZER_OP = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]")
 
 
+@tf_private.plain_shapes()
 def plan_graph(graph: tf.Graph, config: Config, scope: str | None = None) -> Plan:
     """Raises if the graph cannot be rewritten, and changes nothing."""
     ops = graph.get_operations()
@@ -121,6 +122,7 @@ def _rewrite(plan: Plan, backends: Backends, record: records.Record) -> None:
     tf_private.set_attribute(carrier.op, "value", tensor=tf.make_tensor_proto(record.encode()))
 
 
+@tf_private.plain_shapes()
 def rewrite(graph: tf.Graph | None, config: Config, scope: str | None, training: bool) -> Plan:
     if graph is None and tf.executing_eagerly():
         raise QatError("there is no graph to rewrite; for a Keras model, use qat.quantize_model")
