@@ -27,13 +27,14 @@ MODELS = flags.DEFINE_list(
     "models", "MobileNetV2:128:224,ResNet50:128:224,SSDLite:32:300", "As NAME:BATCH:SIZE."
 )
 METHODS = flags.DEFINE_list("methods", "float32,mixed_bfloat16,tfmot,qat", "SSDLite has no tfmot.")
+CHECK = flags.DEFINE_bool("check", True, "Also write the small step. It takes minutes to compile.")
 SMALL_BATCH, SMALL_SIZE = 4, 64
 CONVOLUTION = re.compile(
     r"stablehlo\.(?:convolution|dot_general).*: \(tensor<\S*x(\w+)>, .*-> tensor<\S*x(\w+)>"
 )
 
 
-def program(model: keras.Model, optimizer: object, batch: int, size: int, check: bool) -> dict:
+def program(model: keras.Model, optimizer: object, batch: int, check: bool) -> dict:
     @tf.function(jit_compile=True, autograph=False)
     def step(images):
         with tf.GradientTape() as tape:
@@ -45,8 +46,11 @@ def program(model: keras.Model, optimizer: object, batch: int, size: int, check:
         optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
         return loss
 
-    spec = tf.TensorSpec([batch, size, size, 3])
+    spec = tf.TensorSpec([batch, *model.input_shape[1:]])
     text = step.experimental_get_compiler_ir(tf.zeros(spec.shape))(stage="stablehlo")
+    text = re.sub(r"tf\.aliasing_output = \d+ : i32(, )?", "", text).replace(
+        ", }", "}"
+    )  # Inputs are reused.
     # Those would be choices for one kind of device.
     assert "custom_call" not in text, re.findall(r"custom_call @(\w+)", text)[:3]
     concrete = step.get_concrete_function(spec)
@@ -83,10 +87,11 @@ def main(_: list[str]) -> None:
         batch, size = map(int, sizes)
         for method in (m for m in METHODS.value if (name, m) != ("SSDLite", "tfmot")):
             written = {"model": name, "method": method, "batch": batch, "size": size}
-            for role, shape in (("check", (SMALL_BATCH, SMALL_SIZE)), ("timed", (batch, size))):
+            roles = [("timed", (batch, size)), ("check", (SMALL_BATCH, SMALL_SIZE))]
+            for role, shape in roles[: 1 + CHECK.value]:
                 model, optimizer = prepared(name, method, shape[1]), keras.optimizers.SGD(1e-3, 0.9)
                 optimizer.build(model.trainable_weights)
-                written[role] = program(model, optimizer, *shape, check=role == "check")
+                written[role] = program(model, optimizer, shape[0], check=role == "check")
             if method == "qat":
                 written["least_bytes"] = floor.work(model, batch)[1]
             path = Path(OUT.value, f"{name}-{method}.json.gz")

@@ -67,10 +67,11 @@ def traffic(executable: object) -> Counter:
 def compare(name: str, programs: list[dict], arguments: argparse.Namespace) -> None:
     steps, memory, executables = {}, {}, {}
     for program in programs:
-        method, expected = program["method"], program["check"]["loss"]
-        loss = float(loaded(program["check"])[1]()[0])
-        assert abs(loss - expected) <= LOSS_TOLERANCE[method] * expected, (method, loss, expected)
-        print(f"{name}, {method}: loss {loss:.4f}, and {expected:.4f} in TensorFlow")
+        method = program["method"]
+        if check := program.get("check"):
+            loss, expected = float(loaded(check)[1]()[0]), check["loss"]
+            print(f"{name}, {method}: loss {loss:.4f}, and {expected:.4f} in TensorFlow")
+            assert abs(loss - expected) <= LOSS_TOLERANCE[method] * expected
         executables[method], steps[method] = loaded(program["timed"])
         assert np.isfinite(steps[method]()[0])
         memory[method] = executables[method].get_compiled_memory_stats().temp_size_in_bytes

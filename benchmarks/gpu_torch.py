@@ -54,8 +54,11 @@ def resnet50() -> tuple[list[nn.Module], int]:
     return layers, width
 
 
+BODIES = {"MobileNetV2": mobilenet_v2, "ResNet50": resnet50}
+
+
 def _step(name: str, batch: int, size: int, quantized: bool) -> Callable[[], float]:
-    layers, width = {"MobileNetV2": mobilenet_v2, "ResNet50": resnet50}[name]()
+    layers, width = BODIES[name]()
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 1000)
     model = nn.Sequential(quantization.QuantStub(), *layers, *head, quantization.DeQuantStub())
     if quantized:
@@ -79,7 +82,7 @@ def _step(name: str, batch: int, size: int, quantized: bool) -> Callable[[], flo
 
 def steps(name: str, batch: int, size: int) -> dict[str, Callable[[], float]]:
     torch.backends.cudnn.benchmark = True
-    kinds = {} if name == "SSDLite" else {"PyTorch float32": False, "PyTorch QAT": True}
+    kinds = {"PyTorch float32": False, "PyTorch QAT": True} if name in BODIES else {}
     return {label: _step(name, batch, size, quantized) for label, quantized in kinds.items()}
 
 

@@ -65,7 +65,7 @@ class Report:
         return [
             *rows,
             *(
-                (f"Error of {name}", "", f"{error:.2%}", "")
+                (f"Error of {name}", "", f"{error:.2%}" if error < 1 else "over 100%", "")
                 for name, error in quality.errors.items()
             ),
         ]
@@ -130,7 +130,12 @@ class Report:
                 "ones "
                 f"that `qat ops` lists. The costliest is {costliest}."
             )
-        if self.float_milliseconds < _GOOD_GAIN * self.milliseconds:
+        if any(note.startswith("w4 ") for note in notes):
+            steps.append(
+                "4-bit weights are packed, which LiteRT runs slowly. --no-packed is faster, and "
+                "larger."
+            )
+        elif self.float_milliseconds < _GOOD_GAIN * self.milliseconds:
             steps.append(
                 "Time it on the target device: this CPU gains little from integers on this model."
             )

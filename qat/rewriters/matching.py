@@ -55,7 +55,7 @@ def _match(op: tf.Operation, flow: Dataflow) -> Match | list[Match]:
 
 
 def _computes_floats(op: tf.Operation, flow: Dataflow) -> bool:
-    if not any(map(flow.is_activation, op.outputs)):
+    if not all(any(map(flow.is_activation, ends)) for ends in (op.inputs, op.outputs)):
         return False
     if "Gather" in op.type:
         return op.outputs[0].dtype.is_floating
