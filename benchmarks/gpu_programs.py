@@ -48,9 +48,6 @@ def program(model: keras.Model, optimizer: object, batch: int, check: bool) -> d
 
     spec = tf.TensorSpec([batch, *model.input_shape[1:]])
     text = step.experimental_get_compiler_ir(tf.zeros(spec.shape))(stage="stablehlo")
-    text = re.sub(r"tf\.aliasing_output = \d+ : i32(, )?", "", text).replace(
-        ", }", "}"
-    )  # Inputs are reused.
     # Those would be choices for one kind of device.
     assert "custom_call" not in text, re.findall(r"custom_call @(\w+)", text)[:3]
     concrete = step.get_concrete_function(spec)

@@ -29,7 +29,11 @@ _SIZES = {"f32": 4, "s32": 4, "bf16": 2, "s16": 2, "f16": 2, "pred": 1, "s8": 1,
 
 def loaded(program: dict) -> tuple[object, Callable[[], list]]:
     backend = jax.extend.backend.get_backend()
-    executable = backend.compile_and_load(program["text"], backend.devices()[:1])
+    # Every step starts from the same inputs, so none may be overwritten.
+    text = re.sub(
+        r"mhlo\.input_output_alias = \[.*?\}\]", "mhlo.input_output_alias = []", program["text"]
+    )
+    executable = backend.compile_and_load(text, backend.devices()[:1])
     inputs = list(map(jax.device_put, draw(program["inputs"])))
     return executable, lambda: jax.block_until_ready(executable.execute(inputs))
 
