@@ -6,6 +6,7 @@
 Crops of every other photograph calibrate; crops of the rest are compared.
 """
 
+import contextlib
 import time
 from pathlib import Path
 
@@ -81,7 +82,8 @@ def by_the_converter(model: keras.Model, calibration: np.ndarray) -> bytes:
     converter = tf.lite.TFLiteConverter.from_keras_model(model)
     converter.optimizations = [tf.lite.Optimize.DEFAULT]
     converter.representative_dataset = lambda: ([image[None]] for image in calibration)
-    return converter.convert()
+    with contextlib.redirect_stdout(None):  # Keras lists every weight.
+        return converter.convert()
 
 
 def by_qat(model: keras.Model, calibration: np.ndarray) -> bytes:
