@@ -58,7 +58,7 @@ def choose_backend(
     if config.backend == "native" or (config.backend == "auto" and on_cpu and not config.is_wide):
         loaded = library.load()
         if not isinstance(loaded, str):
-            return Native(dtype)
+            return Native(dtype, narrow)
         if config.backend == "native":
             raise QatError(f"backend is 'native', but {loaded}")
         _warn_once(loaded)

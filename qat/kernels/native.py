@@ -25,7 +25,7 @@ from qat.kernels.interface import (
 )
 from qat.kernels.staging import staged
 
-_CARRIER, _SAVED, _CONVOLVED = 2, 5, 10  # Among an op's outputs.
+_CARRIER, _SAVED, _CONVOLVED, _KEPT = 2, 5, 10, 11  # Among an op's outputs.
 
 
 def _ops() -> Any:
@@ -70,6 +70,7 @@ def _are_gains(small: Edge, x: Edge) -> bool:
 @dataclasses.dataclass(frozen=True)
 class Native:
     gradient_dtype: tf.DType
+    compact: bool = False  # Whether a kernel's gradient may come from a rounded copy of values.
 
     def quantize(self, values: tf.Tensor, target: Grid, bounds: Bounds = UNBOUNDED) -> Rounded:
         return _rounding(_ops().qat_quantize, target, bounds, values, G=self.gradient_dtype)[0]
@@ -141,6 +142,7 @@ class Native:
             epsilon=layer.epsilon,
             unbiased_variance=layer.unbiased_variance,
             expose_convolved=expose_convolved,
+            compact=self.compact,
         )
         return LayerOutput(rounded, outputs.mean, outputs.variance, outputs.convolved)
 
@@ -212,7 +214,8 @@ def _max_pool_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tenso
 
 @tf.RegisterGradient("QatLayer")
 def _layer_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
-    codes, values, _, grid, *parameters, _, _, batch_statistics, output_size, _ = op.inputs
+    *parameters, _, _, batch_statistics, output_size, _ = op.inputs[4:]
+    codes, values, grid = op.outputs[_KEPT : _KEPT + 3]
     direct = gradients[_CONVOLVED]
     if not op.get_attr("expose_convolved") or _is_absent(direct):
         direct = tf.constant([])

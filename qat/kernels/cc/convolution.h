@@ -32,7 +32,7 @@ struct Geometry {
   bool depthwise() const { return groups == in_channels && groups == out_channels; }
 };
 
-// `codes` when the input is quantized, otherwise `values`.
+// `values` count only where `codes` is null.
 struct Weights {
   const int8_t* codes;
   const float* values;

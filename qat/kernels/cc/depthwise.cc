@@ -66,7 +66,7 @@ class Depthwise final : public Convolution {
       const auto copy = [&](auto* from) {
         std::copy_n(from + tap * channels_, channels_, &weights_[tap * pitch_]);
       };
-      input.quantized() ? copy(weights.codes) : copy(weights.values);
+      weights.codes ? copy(weights.codes) : copy(weights.values);
     }
   }
 

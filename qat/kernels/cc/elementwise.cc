@@ -46,6 +46,17 @@ Extent Quantize(const float* values, int64_t size, const Output& output, const W
   return Union(extents);
 }
 
+Grid Compact(const float* values, int64_t size, uint8_t* codes, const Workers& workers) {
+  Output output = {{codes, nullptr, {1, 0, 255, 1}}, {}, {-INFINITY, INFINITY}};
+  const Extent extent = Quantize(values, size, output, workers);
+  Grid& grid = output.activation.grid;
+  if (!extent.finite) return {NAN, 0, 255, 1};
+  grid.scale = std::max(extent.high / 255 - extent.low / 255, 1e-30f);
+  grid.zero_point = std::nearbyint(-extent.low / grid.scale);
+  Quantize(values, size, output, workers);
+  return grid;
+}
+
 Extent Add(Activation a, Activation b, int64_t size, const Output& output, const Workers& workers) {
   constexpr int64_t kBlock = 4096;  // The sums stay in L1.
   const SumRatios ratios = Ratios(a.grid, b.grid, output.activation.grid);

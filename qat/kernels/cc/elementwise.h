@@ -33,6 +33,8 @@ struct Output {
 Extent Union(const std::vector<Extent>& extents);
 
 Extent Quantize(const float* values, int64_t size, const Output&, const Workers&);
+// Rounds to the 8-bit grid that just holds these values, and returns that grid.
+Grid Compact(const float* values, int64_t size, uint8_t* codes, const Workers&);
 Extent Add(Activation a, Activation b, int64_t size, const Output&, const Workers&);
 void Dequantize(Activation, int64_t size, float* values, const Workers&);
 

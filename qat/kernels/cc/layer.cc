@@ -151,8 +151,7 @@ Epilogue MakeEpilogue(const Layer& layer, const Parameters& p, const std::vector
 
 std::unique_ptr<Convolution> MakeConvolution(const Layer& layer, Record record,
                                              const Workers& workers) {
-  const Weights weights = {layer.input.quantized() ? record.weight_codes : nullptr, layer.kernel,
-                           layer.weight_bits};
+  const Weights weights = {record.weight_codes, layer.kernel, layer.weight_bits};
   const auto make = layer.geometry.transposed    ? MakeTransposed
                     : layer.geometry.depthwise() ? MakeDepthwise
                                                  : MakeGeneral;

@@ -9,19 +9,26 @@
 namespace qat {
 namespace {
 
+constexpr size_t kLimit = size_t{1} << 44;
+
+// Asks for each region right behind the last, so that the pool is one block whose free parts merge.
 class HugePages : public tsl::SubAllocator {
  public:
   HugePages() : SubAllocator({}, {}) {}
 
   void* Alloc(size_t, size_t bytes, size_t* received) override {
-    void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* pages = mmap(end_, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages == MAP_FAILED) return nullptr;
     madvise(pages, bytes, MADV_HUGEPAGE);  // Only a hint.
     *received = bytes;
+    end_ = static_cast<char*>(pages) + bytes;
     return pages;
   }
   void Free(void* pages, size_t bytes) override { munmap(pages, bytes); }
-  bool SupportsCoalescing() const override { return false; }
+  bool SupportsCoalescing() const override { return true; }
+
+ private:
+  void* end_ = reinterpret_cast<void*>(kLimit);  // Only a hint too, far from other mappings.
 };
 
 }  // namespace
@@ -34,7 +41,8 @@ tsl::Allocator* Pool() {
   static tsl::Allocator* const pool = [] {
     tsl::BFCAllocator::Options options;
     options.allow_retry_on_failure = false;
-    return new tsl::BFCAllocator(std::make_unique<HugePages>(), size_t{1} << 44, "qat", options);
+    options.fragmentation_fraction = 4096.0 / kLimit;  // Or a block is up to twice its tensor.
+    return new tsl::BFCAllocator(std::make_unique<HugePages>(), kLimit, "qat", options);
   }();
   return pool;
 #endif

@@ -85,6 +85,8 @@ class Call {
     return tensor;
   }
 
+  void Pass(int input, int output) const { context_->set_output(output, (*this)[input]); }
+
   // Sets the first three outputs.
   Activation AllocateActivation(const tf::TensorShape& shape, Grid grid) const {
     Allocate(2, {0});

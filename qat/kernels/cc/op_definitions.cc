@@ -110,7 +110,9 @@ REGISTER_OP("QatGateGradient")
     .SetShapeFn(UnknownShape);
 
 // `bias` may be empty, and so may all four of batch norm's vectors together. `convolved`, the value
-// before the bias, is empty without `expose_convolved`.
+// before the bias, is empty without `expose_convolved`. The `kept` tensors are the input, for the
+// gradient. With `compact`, values are kept as codes, so that a step that does not round yet needs
+// no more memory than the others.
 REGISTER_OP("QatLayer")
     .QAT_ACTIVATION_INPUT("")
     .Input("kernel: float")
@@ -125,11 +127,15 @@ REGISTER_OP("QatLayer")
     .Attr("epsilon: float")
     .Attr("unbiased_variance: bool")
     .Attr("expose_convolved: bool")
+    .Attr("compact: bool")
     .QAT_ACTIVATION_OUTPUT.Output("mean: float")
     .Output("variance: float")
     .Output("weight_codes: int8")
     .Output("steps_and_gains: float")
     .Output("convolved: float")
+    .Output("kept_codes: uint8")
+    .Output("kept_values: float")
+    .Output("kept_grid: float")
     .QAT_ERRORS_OUTPUT.SetShapeFn(UnknownShape);
 
 REGISTER_OP("QatLayerGradient")

@@ -155,7 +155,8 @@ struct LayerOp {
         epsilon(Attr<float>(node, "epsilon")),
         per_channel(Attr<bool>(node, "per_channel")),
         unbiased_variance(Attr<bool>(node, "unbiased_variance")),
-        expose_convolved(Attr<bool>(node, "expose_convolved")) {}
+        expose_convolved(Attr<bool>(node, "expose_convolved")),
+        compact(Attr<bool>(node, "compact")) {}
 
   void Run(const Call& call) const {
     const bool normalised = call[6].NumElements() > 0;
@@ -184,12 +185,26 @@ struct LayerOp {
       return Forward(layer, parameters, output, {codes, steps, steps + channels}, inner,
                      call.workers);
     });
+    Keep(call, layer.input);
+  }
+
+  void Keep(const Call& call, Activation input) const {
+    if (input.quantized() || !compact || !call.Wants(11)) {
+      call.Pass(0, 11);
+      call.Pass(1, 12);
+      call.Pass(3, 13);
+      return;
+    }
+    uint8_t* codes = Data<uint8_t>(call.Allocate(11, call[1].shape()));
+    call.Allocate(12, {0});
+    *Data<Grid>(call.Allocate(13, {4})) =
+        Compact(input.values, call[1].NumElements(), codes, call.workers);
   }
 
   ConvolutionAttrs convolution;
   Bounds bounds;
   float epsilon;
-  bool per_channel, unbiased_variance, expose_convolved;
+  bool per_channel, unbiased_variance, expose_convolved, compact;
 };
 
 struct LayerGradientOp {
@@ -200,7 +215,7 @@ struct LayerGradientOp {
     const int64_t channels = layer.geometry.out_channels;
     RequireShape(call[2], shape, "the gradient");
     RequireShape(call[5], shape, "saved");
-    if (layer.input.quantized()) RequireShape(call[6], call[4].shape(), "weight_codes");
+    if (call[6].NumElements()) RequireShape(call[6], call[4].shape(), "weight_codes");
     if (call[9].NumElements()) RequireShape(call[9], shape, "convolved_gradient");
     RequireShape(call[7], {2, channels}, "steps_and_gains");
     float* steps = Data<float>(call[7]);
