@@ -47,6 +47,28 @@ class Product:
 
 
 @dataclass(frozen=True)
+class Centering:
+    """Takes one number from each row along the last axis."""
+
+    def __call__(self, target: Grid, *values: tf.Tensor) -> tf.Tensor:
+        return values[0] - values[1]
+
+
+@dataclass(frozen=True)
+class UnitLength:
+    """Along the last axis."""
+
+    added_square: float
+
+    def factor(self, sum_of_squares: tf.Tensor) -> tf.Tensor:
+        return tf.math.rsqrt(sum_of_squares + self.added_square + 1e-30)
+
+    def __call__(self, target: Grid, *values: tf.Tensor) -> tf.Tensor:
+        (x,) = values
+        return x * self.factor(tf.reduce_sum(x * x, -1, True))
+
+
+@dataclass(frozen=True)
 class Mean:
     axes: tuple[int, ...]
     keep_dims: bool

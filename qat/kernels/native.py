@@ -9,7 +9,7 @@ import tensorflow as tf
 from qat.grid import Grid
 from qat.kernels import arithmetic, library
 from qat.kernels.arithmetic import Rounding
-from qat.kernels.formulas import Curve, Mean, Product
+from qat.kernels.formulas import Centering, Curve, Mean, Product, UnitLength
 from qat.kernels.gradients import with_gradient
 from qat.kernels.interface import (
     UNBOUNDED,
@@ -67,6 +67,19 @@ def _are_gains(small: Edge, x: Edge) -> bool:
     return bool(known) and small.shape == [x.shape[0], 1, 1, x.shape[3]]
 
 
+def _row_sums(x: Edge) -> list[tf.Tensor]:
+    """Of the squares and of the values."""
+    sums = _ops().qat_row_sums(*x.data, x.grid.packed)
+    sums.set_shape([*x.shape[:-1], 2])
+    return tf.unstack(sums, axis=-1)
+
+
+def _scale_rows(x: Edge, terms: list[tf.Tensor], target: Grid, bounds: Bounds) -> Rounded:
+    """`terms` is the factors and the offsets."""
+    inputs = *x.data, x.grid.packed, tf.stack(terms, -1)
+    return _rounding(_ops().qat_row_scale, target, bounds, *inputs)[0]
+
+
 @dataclasses.dataclass(frozen=True)
 class Native:
     gradient_dtype: tf.DType
@@ -95,7 +108,27 @@ class Native:
             return self.quantize(
                 means[:, None, None] if formula.keep_dims else means, target, bounds
             )
+        if (
+            x.shape.rank
+            and x.shape[-1]
+            and (rounded := self._by_row(formula, x, last, target, bounds))
+        ):
+            return rounded
         return self.quantize(formula(target, *map(self.dequantize, inputs)), target, bounds)
+
+    def _by_row(
+        self, formula: Formula, x: Edge, last: Edge, target: Grid, bounds: Bounds
+    ) -> Rounded | None:
+        """The parts of a layer norm."""
+        if formula == Mean((x.shape.rank - 1,), True):
+            return self.quantize(_row_sums(x)[1][..., None] / float(x.shape[-1]), target, bounds)
+        if isinstance(formula, UnitLength):
+            factors = formula.factor(_row_sums(x)[0])
+            return _scale_rows(x, [factors, tf.zeros_like(factors)], target, bounds)
+        if isinstance(formula, Centering):
+            offsets = -tf.squeeze(self.dequantize(last), -1)
+            return _scale_rows(x, [tf.ones_like(offsets), offsets], target, bounds)
+        return None
 
     def _look_up(self, curve: Curve, x: Edge, target: Grid) -> Rounded:
         values = tf.stop_gradient(x.data[1])
@@ -203,6 +236,22 @@ def _gate_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | 
     return [None, None, carried, None, _shaped_like(gains, by_gains), None]
 
 
+@tf.RegisterGradient("QatRowSums")
+def _row_sums_gradient(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor | None]:
+    codes, values, _, grid = op.inputs
+    carried = _ops().qat_row_sums_gradient(codes, values, gradient, grid, op.get_attr("G"))
+    return [None, None, carried, None]
+
+
+@tf.RegisterGradient("QatRowScale")
+def _row_scale_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
+    codes, values, _, grid, terms, _ = op.inputs
+    carried, by_terms = _ops().qat_row_scale_gradient(
+        codes, values, gradients[_CARRIER], grid, terms, op.outputs[_SAVED]
+    )
+    return [None, None, carried, None, _shaped_like(terms, by_terms), None]
+
+
 @tf.RegisterGradient("QatMaxPool")
 def _max_pool_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
     codes, values, _, grid = op.inputs
@@ -247,5 +296,5 @@ def _no_second_order(op: tf.Operation, *gradients: tf.Tensor) -> None:
     raise LookupError("the native op has no second-order gradient; use backend='portable'")
 
 
-for _name in ("Pass", "Range", "LookUp", "Gate", "Layer", "MaxPool"):
+for _name in ("Pass", "Range", "LookUp", "Gate", "RowSums", "RowScale", "Layer", "MaxPool"):
     tf.RegisterGradient(f"Qat{_name}Gradient")(_no_second_order)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from qat.grid import INT8_OFFSET, Grid
-from qat.kernels.formulas import Curve, Mean, Product
+from qat.kernels.formulas import Centering, Curve, Mean, Product, UnitLength
 from qat.kernels.interface import Formula, Window
 from qat.rewriters.match import Match
 from qat.rewriters.table import KINDS
@@ -37,10 +37,12 @@ class _AveragePool:
 
 
 def formula_of(match: Match) -> Formula | None:
-    if isinstance(match.detail, Curve):
+    if isinstance(match.detail, Curve | Centering):
         return match.detail
     if match.kind == "multiply":
         return Product()
+    if match.kind == "l2_norm":
+        return UnitLength(match.detail)
     if match.kind == "mean":
         return Mean(*match.detail)
     if match.kind == "average_pool":

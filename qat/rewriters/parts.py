@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import tensorflow as tf
 
+from qat.kernels.formulas import Centering
 from qat.kernels.interface import UNBOUNDED
 from qat.rewriters.match import Inner, Match
 from qat.rewriters.plan import Node
@@ -49,7 +50,7 @@ def _layer_norm(layer: Node) -> Iterator[Node]:
         return replace(layer, match=inner, key=f"{layer.key}.{name}", options=options)
 
     yield (mean := part("mean", "mean", (x,), norm.reduction, (*sizes[:-1], 1)))
-    yield (centered := part("subtract", "centered", (x, mean.match.output), None, sizes))
+    yield (centered := part("subtract", "centered", (x, mean.match.output), Centering(), sizes))
     yield (unit := part("l2_norm", "unit", (centered.match.output,), norm.added_square, sizes))
     scaling = replace(match, kind="scale", inputs=(unit.match.output,), detail=norm.scaling)
     yield from _with_moves(replace(layer, match=scaling))

@@ -120,7 +120,6 @@ KINDS = {
         "As part of layer norm",
         int16=False,
         fixed_grid=_UNIT,
-        compute=lambda added, x: x * tf.math.rsqrt(tf.reduce_sum(x * x, -1, True) + added + 1e-30),
     ),
     "dropout": _moving("In training; it stretches the grid", layout.dropout, "Mul", "RealDiv"),
     "scale": Kind(

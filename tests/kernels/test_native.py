@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qat.grid import Grid
-from qat.kernels.formulas import FUNCTIONS, Curve, Mean, Product
+from qat.kernels.formulas import FUNCTIONS, Centering, Curve, Mean, Product, UnitLength
 from qat.kernels.interface import RELU, UNBOUNDED, Convolution, Window
 from qat.kernels.native import Native
 from qat.kernels.portable import Portable
@@ -141,6 +141,20 @@ def test_squeeze_and_excite(shape, active):
         exact=active,
         atol=1e-5,
     )
+
+
+@pytest.mark.parametrize("active", [True, False])
+@pytest.mark.parametrize("shape", [(3, 301, 37), (2, 9001), (5,)])
+def test_the_parts_of_layer_norm(shape, active):
+    def apply(backend, x):
+        (x,) = rounded_inputs(backend, active, x)
+        mean = backend.apply(Mean((len(shape) - 1,), True), [x], grid(-0.7, 0.9, 5, active)).edge
+        mean = mean._replace(shape=tf.TensorShape([*shape[:-1], 1]))
+        centered = backend.apply(Centering(), [x, mean], grid(-2.1, 1.9, 4, active)).edge
+        centered = centered._replace(shape=x.shape)
+        return backend.apply(UnitLength(0.1), [centered], grid(-0.31, 0.29, 5, active)).edge
+
+    check_op(apply, [np.random.default_rng(0).normal(0.3, size=shape)], exact=active, atol=1e-5)
 
 
 @given(

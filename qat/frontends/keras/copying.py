@@ -55,7 +55,9 @@ def copy_model(model: Any, build: Callable[[Any], Any], fingerprint: Callable[[A
         for theirs, ours in pairs:
             keras.copy_own_state(theirs, ours)
         # Only the user's classes can have a config that leaves something out.
-        if custom_objects(model) and fingerprint(copy) != fingerprint(model):
+        modules = (thing.__module__ or "" for thing in custom_objects(model).values())
+        has_own_code = not all(module.startswith("tensorflow.") for module in modules)
+        if has_own_code and fingerprint(copy) != fingerprint(model):
             raise ValueError("the model that its config describes computes something else")
     except Exception as error:
         raise QatError(

@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import tensorflow as tf
 
@@ -167,15 +168,17 @@ class TfKeras(Keras):
         return weight
 
     def add_state(self, model: Any, name: str, shape: list[int], dtype: str) -> Any:
-        return model.add_weight(
-            name,
-            shape,
-            dtype,
-            "zeros",
-            trainable=False,
-            experimental_autocast=False,
-            aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
-        )
+        # To see if the name is taken, a functional model would list all its layers' weights.
+        with mock.patch.dict(vars(model), _lookup_dependency=lambda *_: None):
+            return model.add_weight(
+                name,
+                shape,
+                dtype,
+                "zeros",
+                trainable=False,
+                experimental_autocast=False,
+                aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
+            )
 
     def copy_own_state(self, source: Any, target: Any) -> None:
         if len(source._callable_losses) != len(target._callable_losses):

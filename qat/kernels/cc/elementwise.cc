@@ -7,12 +7,6 @@
 namespace qat {
 namespace {
 
-Epilogue Scaling(float gain, const Output& output) {
-  const PerChannel zero(0.0f);
-  return {PerChannel(1.0f),      zero, PerChannel(gain), zero, zero, zero, output.low_in_steps(),
-          output.high_in_steps()};
-}
-
 // The twin of qat.kernels.portable.add, which explains the fixed-point form.
 SumRatios Ratios(Grid a, Grid b, Grid out) {
   SumRatios ratios = {a.scale / out.scale, b.scale / out.scale};
@@ -27,6 +21,14 @@ SumRatios Ratios(Grid a, Grid b, Grid out) {
 }
 
 }  // namespace
+
+Epilogue Scaling(float gain, const Output& output) {
+  const PerChannel zero(0.0f);
+  return {PerChannel(1.0f),      zero, PerChannel(gain), zero, zero, zero, output.low_in_steps(),
+          output.high_in_steps()};
+}
+
+EpilogueGradient Unchanged() { return {PerChannel(1.0f), PerChannel(0.0f), PerChannel(0.0f)}; }
 
 Extent Union(const std::vector<Extent>& extents) {
   Extent all;
@@ -78,7 +80,7 @@ void Dequantize(Activation input, int64_t size, float* values, const Workers& wo
 }
 
 void PassGradient(Reals dy, Reals saved, int64_t size, Reals out, const Workers& workers) {
-  const EpilogueGradient unchanged = {PerChannel(1.0f), PerChannel(0.0f), PerChannel(0.0f)};
+  const EpilogueGradient unchanged = Unchanged();
   Chunks(size, 1).For(workers, [&](Chunk chunk) {
     Simd::Get().Backpropagate(dy + chunk.begin, saved + chunk.begin, chunk.size, unchanged,
                               out + chunk.begin);

@@ -30,6 +30,10 @@ struct Output {
   float high_in_steps() const { return bounds.high / activation.grid.scale; }
 };
 
+// Epilogues that treat all channels alike.
+Epilogue Scaling(float gain, const Output&);
+EpilogueGradient Unchanged();
+
 Extent Union(const std::vector<Extent>& extents);
 
 Extent Quantize(const float* values, int64_t size, const Output&, const Workers&);

@@ -26,7 +26,7 @@ struct Parameters {
 // What the forward pass leaves for the backward pass, besides Output::saved.
 struct Record {
   int8_t* weight_codes;  // Null if the forward pass did not round.
-  float* steps;  // Of the kernel, per channel.
+  float* steps;          // Of the kernel, per channel.
   float* gains;  // The derivative of batch norm by its input, with the statistics held fixed.
 };
 

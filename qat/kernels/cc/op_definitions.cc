@@ -109,6 +109,36 @@ REGISTER_OP("QatGateGradient")
     .Output("gains_gradient: float")
     .SetShapeFn(UnknownShape);
 
+// `sums` and `terms` have the input's shape, with a last axis of 2; see per_row.h.
+REGISTER_OP("QatRowSums")
+    .QAT_ACTIVATION_INPUT("")
+    .QAT_GRADIENT_TYPE.Output("sums: float")
+    .SetShapeFn(UnknownShape);
+
+REGISTER_OP("QatRowSumsGradient")
+    .Input("codes: uint8")
+    .Input("values: float")
+    .Input("sums_gradient: float")
+    .Input("grid: float")
+    .QAT_GRADIENT_TYPE.Output("input_gradient: G")
+    .SetShapeFn(UnknownShape);
+
+REGISTER_OP("QatRowScale")
+    .QAT_ACTIVATION_INPUT("")
+    .Input("terms: float")
+    .QAT_ACTIVATION_OUTPUT.QAT_ERRORS_OUTPUT.SetShapeFn(UnknownShape);
+
+REGISTER_OP("QatRowScaleGradient")
+    .Input("codes: uint8")
+    .Input("values: float")
+    .Input("gradient: G")
+    .Input("grid: float")
+    .Input("terms: float")
+    .Input("saved: G")
+    .QAT_GRADIENT_TYPE.Output("input_gradient: G")
+    .Output("terms_gradient: float")
+    .SetShapeFn(UnknownShape);
+
 // `bias` may be empty, and so may all four of batch norm's vectors together. `convolved`, the value
 // before the bias, is empty without `expose_convolved`. The `kept` tensors are the input, for the
 // gradient. With `compact`, values are kept as codes, so that a step that does not round yet needs

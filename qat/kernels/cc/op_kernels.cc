@@ -3,6 +3,7 @@
 #include "op_call.h"
 #include "op_geometry.h"
 #include "per_image.h"
+#include "per_row.h"
 #include "primitives.h"
 
 namespace qat {
@@ -148,6 +149,72 @@ struct GateGradientOp {
   }
 };
 
+// The activation in an op's first inputs, as rows.
+struct RowInput {
+  explicit RowInput(const Call& call) {
+    std::tie(activation, shape) = call.ActivationAt(0);
+    const int last = shape.dims() - 1;
+    Require(last >= 0 && shape.dim_size(last) > 0, "the input must have a last axis, not empty");
+    rows = {shape.num_elements() / shape.dim_size(last), shape.dim_size(last)};
+    pair_shape = shape;
+    pair_shape.set_dim(last, 2);
+  }
+
+  const RowPair* Pairs(const tf::Tensor& tensor) const {
+    RequireShape(tensor, pair_shape, "a pair for each row");
+    return Data<RowPair>(tensor);
+  }
+
+  Activation activation;
+  tf::TensorShape shape, pair_shape;
+  Rows rows;
+};
+
+struct RowSumsOp {
+  explicit RowSumsOp(const tf::NodeDef&) {}
+
+  void Run(const Call& call) const {
+    const RowInput x(call);
+    RowSums(x.rows, x.activation, Data<RowPair>(call.Allocate(0, x.pair_shape)), call.workers);
+  }
+};
+
+struct RowSumsGradientOp {
+  explicit RowSumsGradientOp(const tf::NodeDef&) {}
+
+  void Run(const Call& call) const {
+    const RowInput x(call);
+    RowSumsGradient(x.rows, x.activation, x.Pairs(call[2]), AsReals(call.Allocate(0, x.shape)),
+                    call.workers);
+  }
+};
+
+struct RowScaleOp {
+  explicit RowScaleOp(const tf::NodeDef& node) : bounds(ReadBounds(node)) {}
+
+  void Run(const Call& call) const {
+    const RowInput x(call);
+    call.Produce(x.shape, bounds, {x.activation.grid}, [&](const Output& output) {
+      return RowScale(x.rows, x.activation, x.Pairs(call[4]), output, call.workers);
+    });
+  }
+
+  Bounds bounds;
+};
+
+struct RowScaleGradientOp {
+  explicit RowScaleGradientOp(const tf::NodeDef&) {}
+
+  void Run(const Call& call) const {
+    const RowInput x(call);
+    RequireShape(call[2], x.shape, "the gradient");
+    RequireShape(call[5], x.shape, "saved");
+    RowScaleGradient(x.rows, x.activation, x.Pairs(call[4]), AsReals(call[2]), AsReals(call[5]),
+                     AsReals(call.Allocate(0, x.shape)),
+                     Data<RowPair>(call.Allocate(1, x.pair_shape)), call.workers);
+  }
+};
+
 struct LayerOp {
   explicit LayerOp(const tf::NodeDef& node)
       : convolution(node),
@@ -273,6 +340,10 @@ QAT_REGISTER(LookUpGradient);
 QAT_REGISTER(PixelMeans);
 QAT_REGISTER(Gate);
 QAT_REGISTER(GateGradient);
+QAT_REGISTER(RowSums);
+QAT_REGISTER(RowSumsGradient);
+QAT_REGISTER(RowScale);
+QAT_REGISTER(RowScaleGradient);
 QAT_REGISTER(Layer);
 QAT_REGISTER(LayerGradient);
 QAT_REGISTER(MaxPool);

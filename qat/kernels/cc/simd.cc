@@ -202,6 +202,31 @@ class Loops final : public Simd {
     });
   }
 
+  void SumRows(const float* a, const float* b, int64_t size, int64_t width,
+               RowPair* sums) const override {
+    for (int64_t row = 0; row < size; row += width) {
+      Floats products = hn::Zero(kFloat), total = products;
+      ForLanes(width, [=, &products, &total](int64_t i, auto n) QAT_INLINE {
+        const Floats x = Load(a + row + i, n);
+        products = hn::MulAdd(x, Load(b + row + i, n), products);
+        total = hn::Add(total, x);
+      });
+      *sums++ = {hn::ReduceSum(kFloat, products), hn::ReduceSum(kFloat, total)};
+    }
+  }
+
+  void ScaleRows(const float* in, int64_t size, int64_t width, const RowPair* terms,
+                 Reals out) const override {
+    for (int64_t row = 0; row < size; row += width, ++terms) {
+      const Floats factor = hn::Set(kFloat, terms->first), offset = hn::Set(kFloat, terms->second);
+      Typed(out + row, [=](auto* to) QAT_INLINE {
+        ForLanes(width, [=](int64_t i, auto n) QAT_INLINE {
+          Store(hn::MulAdd(Load(in + row + i, n), factor, offset), to + i, n);
+        });
+      });
+    }
+  }
+
   CodeRange Translate(const uint8_t* codes, int64_t size, const uint8_t* table,
                       uint8_t* out) const override {
     const hn::ScalableTag<uint8_t> bytes;

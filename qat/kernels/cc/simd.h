@@ -46,6 +46,10 @@ struct Candidate {
   int64_t offset, position;
 };
 
+struct RowPair {
+  float first, second;
+};
+
 struct CodeRange {
   int low = 255, high = 0;
 };
@@ -71,6 +75,13 @@ class Simd {
   virtual void Multiply(const float* in, const PerChannel& factors, int64_t size,
                         float* out) const = 0;
   virtual void Sum(Activation a, Activation b, int64_t size, SumRatios, float* out) const = 0;
+
+  // For each row of `width`: the sum of a * b, and that of a.
+  virtual void SumRows(const float* a, const float* b, int64_t size, int64_t width,
+                       RowPair* sums) const = 0;
+  // For each row: out = in * first + second.
+  virtual void ScaleRows(const float* in, int64_t size, int64_t width, const RowPair* terms,
+                         Reals out) const = 0;
 
   // out = table[code]
   virtual CodeRange Translate(const uint8_t* codes, int64_t size, const uint8_t* table,
