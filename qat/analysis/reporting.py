@@ -126,9 +126,8 @@ class Report:
         if inside:
             costliest = self.inspection.describe(max(inside, key=lambda island: island.converted))
             steps.append(
-                f"Replace the ops of the float islands with "
-                "ones "
-                f"that `qat ops` lists. The costliest is {costliest}."
+                "Replace the ops of the float islands with ones that `qat ops` lists. "
+                f"The costliest is {costliest}."
             )
         if any(note.startswith("w4 ") for note in notes):
             steps.append(

@@ -67,6 +67,10 @@ class Builder:
     def dtype(self, tensor: int) -> str:
         return "int16" if self[tensor].type == schema.TensorType.INT16 else "int8"
 
+    def sizes(self, tensor: int) -> list[int | None]:
+        sizes = self[tensor].shapeSignature or self[tensor].shape
+        return [None if size < 0 else size for size in sizes]
+
     def quantization(self, tensor: int) -> Quantization:
         parameters = self[tensor].quantization
         return Quantization(parameters.scale, int(parameters.zeroPoint[0]))

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 from ai_edge_litert import schema_py_generated as schema
 
-from qat.grid import weight_grid
+from qat.grid import INT8_OFFSET, LARGEST_BIAS, weight_grid
 from qat.kernels.interface import Bounds
 from qat.litert.builder import Op, Quantization, options
 from qat.litert.site import Site
@@ -26,10 +26,28 @@ def padding(same: bool) -> int:
     return schema.Padding.SAME if same else schema.Padding.VALID
 
 
-def _weights(site: Site, permutation: list[int]) -> list[int]:
-    """The folded kernel in LiteRT's layout, and the bias: the integers that training used."""
+def _spread(site: Site, x: int, bias: np.ndarray) -> tuple[int, int]:
+    """A narrow input with its codes spread over int8, and the factor between the two.
+
+    LiteRT's packed convolutions round twice, which errs by up to one unit of the accumulator.
+    Spreading makes that unit smaller, and changes no value.
+    """
+    factor = 2 ** max(8 - site.input_bits[0], 0)
+    while factor > 1 and factor * np.abs(bias).max() > LARGEST_BIAS:
+        factor //= 2
+    if factor == 1:
+        return x, 1
+    builder, how = site.builder, site.builder.quantization(x)
+    zero_point = (how.zero_point + INT8_OFFSET) * factor - INT8_OFFSET
+    finer = Quantization([how.scales[0] / factor], zero_point)
+    spread = site.tensor("spread", builder.sizes(x), finer)
+    return builder.operator(Op.QUANTIZE, [x], spread), factor
+
+
+def _operands(site: Site, x: int, permutation: list[int]) -> list[int]:
+    """The input, the folded kernel in LiteRT's layout, and the bias, with the trained integers."""
     node, builder = site.node, site.builder
-    input_scale = builder.quantization(site.inputs[0]).scales[0]
+    input_scale = builder.quantization(x).scales[0]
     bits, per_channel = node.options.weight_bits, node.options.per_channel
     layer = node.match.detail.layer(site.parameters).at_width(bits, per_channel)
     kernel, folded = layer.kernel_by_channel(), layer.folded()
@@ -37,14 +55,15 @@ def _weights(site: Site, permutation: list[int]) -> list[int]:
     codes = (grid.codes(kernel) * grid.sign).numpy().astype(np.int8).transpose(permutation)
     scales = grid.scale.numpy()[: None if per_channel else 1]
     how = Quantization(scales, axis=permutation.index(max(permutation)))
-    # An int32 accumulator would overflow on 16-bit inputs, and the bias's type chooses it.
-    bias = (
-        grid.bias_codes(folded, input_scale).numpy().astype("int64" if site.is_int16 else "int32")
-    )
+    bias = grid.bias_codes(folded, input_scale).numpy()
     packed = bits in site.packed_bits and node.match.kind != "transposed_conv"
+    x, factor = _spread(site, x, bias) if packed and node.match.kind != "dense" else (x, 1)
+    # An int32 accumulator would overflow on 16-bit inputs, and the bias's type chooses it.
+    bias = (bias * factor).astype("int64" if site.is_int16 else "int32")
     return [
+        x,
         builder.constant(f"{node.key}/kernel", codes, how, packed),
-        builder.constant(f"{node.key}/bias", bias, Quantization(scales * input_scale)),
+        builder.constant(f"{node.key}/bias", bias, Quantization(scales * input_scale / factor)),
     ]
 
 
@@ -71,7 +90,7 @@ def convolution(site: Site) -> None:
         code, permutation = Op.DEPTHWISE_CONV_2D, [2, 0, 1, 3]
     else:
         code, permutation = Op.CONV_2D, [3, 0, 1, 2]
-    site.builder.operator(code, [x, *_weights(site, permutation)], site.output, settings)
+    site.builder.operator(code, _operands(site, x, permutation), site.output, settings)
 
 
 def output_shape(match: Match) -> list[tf.Tensor]:
@@ -89,8 +108,8 @@ def transposed_convolution(site: Site) -> None:
         strideW=geometry.strides[1],
         fusedActivationFunction=activation(site),
     )
-    kernel, bias = _weights(site, [3, 0, 1, 2])
-    inputs = [*site.operands, kernel, *site.inputs, bias]
+    x, kernel, bias = _operands(site, site.inputs[0], [3, 0, 1, 2])
+    inputs = [*site.operands, kernel, x, bias]
     site.builder.operator(Op.TRANSPOSE_CONV, inputs, site.output, settings)
 
 
@@ -100,7 +119,8 @@ def dense(site: Site) -> None:
         fusedActivationFunction=activation(site),
         keepNumDims=site.match.output.shape.rank != 2,
     )
-    site.emit(Op.FULLY_CONNECTED, *_weights(site, [1, 0]), settings=settings)
+    operands = _operands(site, site.inputs[0], [1, 0])
+    site.builder.operator(Op.FULLY_CONNECTED, operands, site.output, settings)
 
 
 def embedding(site: Site) -> None:

@@ -18,6 +18,7 @@ class Site:
     builder: Builder
     node: Node
     inputs: list[int]
+    input_bits: list[int]
     output: int
     parameters: dict[str, tf.Tensor]  # The values of a layer's weights.
     operands: list[int]  # What its emitter's `operands` asked for.

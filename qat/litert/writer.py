@@ -199,8 +199,9 @@ class Writer:
             return inputs[0]
         output = self._integer_tensor(node.key, match.output)
         given = [self._operand(f"{node.key}/operand_{i}", t) for i, t in enumerate(operands)]
+        bits = [self._plan.quantizers[tensor.name].bits for tensor in match.inputs]
         EMITTERS[match.kind].emit(
-            Site(self._builder, node, inputs, output, parameters, given, self._packed_bits)
+            Site(self._builder, node, inputs, bits, output, parameters, given, self._packed_bits)
         )
         if KINDS[match.kind].scale is Scale.OWN:
             return self._clamped(node.key, match.output, output, match.bounds)

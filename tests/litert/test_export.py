@@ -133,6 +133,15 @@ def test_resizing(keras, method, share, size, tmp_path):
     assert float_operators(tmp_path / "m.tflite") == ONLY_AT_THE_ENDS
 
 
+@pytest.mark.parametrize("layer", ["Conv2D", "DepthwiseConv2D"])
+def test_packing_changes_few_narrow_activations(keras, layer, tmp_path):
+    def body(layers, x):
+        return getattr(layers, layer)(*[8, 3][layer != "Conv2D" :], padding="same")(x)
+
+    model = calibrated(network(keras, body), weight_bits=4, activation_bits=4)
+    assert_equals_litert(model, images(seed=1), tmp_path / "m.tflite", share=0.99)
+
+
 @pytest.mark.parametrize(("bits", "packed"), [(4, None), (3, True), (3, None), (4, False)])
 def test_narrow_weights_are_stored_exactly(keras, bits, packed, tmp_path):
     model = network(keras, lambda layers, x: layers.Dense(5)(x), [7])
