@@ -146,6 +146,9 @@ class Config:
             if not isinstance(options, dict):
                 raise ValueError('it should look like {"weight_bits": 4}')
             return cls.from_dict(options)
+        except json.JSONDecodeError as error:
+            cure = "it must be plain JSON, without comments or trailing commas"
+            raise QatError(f"cannot read the options in {path}: {error}; {cure}") from None
         except (OSError, ValueError, TypeError, RecursionError) as error:
             raise QatError(f"cannot read the options in {path}: {first_line(error)}") from None
 

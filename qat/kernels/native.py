@@ -1,4 +1,4 @@
-"""The C++ ops as a Backend, with their gradients. cc/op_definitions.cc describes an edge's data."""
+"""The C++ ops as a Backend. cc/op_definitions.cc describes an edge's data."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,14 +7,14 @@ from typing import Any
 import tensorflow as tf
 
 from qat.grid import Grid
-from qat.kernels import arithmetic, library
+from qat.kernels import arithmetic
 from qat.kernels.arithmetic import Rounding
+from qat.kernels.differentiable import ops
 from qat.kernels.formulas import Centering, Curve, Mean, Product, UnitLength
 from qat.kernels.gradients import with_gradient
 from qat.kernels.interface import (
     UNBOUNDED,
     Bounds,
-    Convolution,
     Edge,
     Formula,
     Layer,
@@ -24,12 +24,6 @@ from qat.kernels.interface import (
     common_grid,
 )
 from qat.kernels.staging import staged
-
-_CARRIER, _SAVED, _CONVOLVED, _KEPT = 2, 5, 10, 11  # Among an op's outputs.
-
-
-def _ops() -> Any:
-    return library.load()
 
 
 def _rounding(
@@ -42,7 +36,7 @@ def _rounding(
     if target.learns:
 
         def backward(gradient: tf.Tensor) -> list[tf.Tensor]:
-            sums = _ops().qat_range_gradient(gradient, outputs.errors)
+            sums = ops().qat_range_gradient(gradient, outputs.errors)
             return [gradient, target.range_gradient(sums)]
 
         (carrier,) = with_gradient([carrier], [carrier, target.packed], backward)
@@ -69,7 +63,7 @@ def _are_gains(small: Edge, x: Edge) -> bool:
 
 def _row_sums(x: Edge) -> list[tf.Tensor]:
     """Of the squares and of the values."""
-    sums = _ops().qat_row_sums(*x.data, x.grid.packed)
+    sums = ops().qat_row_sums(*x.data, x.grid.packed)
     sums.set_shape([*x.shape[:-1], 2])
     return tf.unstack(sums, axis=-1)
 
@@ -77,7 +71,7 @@ def _row_sums(x: Edge) -> list[tf.Tensor]:
 def _scale_rows(x: Edge, terms: list[tf.Tensor], target: Grid, bounds: Bounds) -> Rounded:
     """`terms` is the factors and the offsets."""
     inputs = *x.data, x.grid.packed, tf.stack(terms, -1)
-    return _rounding(_ops().qat_row_scale, target, bounds, *inputs)[0]
+    return _rounding(ops().qat_row_scale, target, bounds, *inputs)[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +80,10 @@ class Native:
     compact: bool = False  # Whether a kernel's gradient may come from a rounded copy of values.
 
     def quantize(self, values: tf.Tensor, target: Grid, bounds: Bounds = UNBOUNDED) -> Rounded:
-        return _rounding(_ops().qat_quantize, target, bounds, values, G=self.gradient_dtype)[0]
+        return _rounding(ops().qat_quantize, target, bounds, values, G=self.gradient_dtype)[0]
 
     def dequantize(self, x: Edge) -> tf.Tensor:
-        values = _ops().qat_dequantize(*x.data, x.grid.packed)
+        values = ops().qat_dequantize(*x.data, x.grid.packed)
         values.set_shape(x.shape)
         return values
 
@@ -102,9 +96,9 @@ class Native:
         if isinstance(formula, Product) and (_are_gains(x, last) or _are_gains(last, x)):
             x, small = (x, last) if _are_gains(last, x) else (last, x)
             gains = tf.reshape(self.dequantize(small), [-1, x.shape[3]])
-            return _rounding(_ops().qat_gate, target, bounds, *x.data, x.grid.packed, gains)[0]
+            return _rounding(ops().qat_gate, target, bounds, *x.data, x.grid.packed, gains)[0]
         if isinstance(formula, Mean) and formula.axes == (1, 2) and x.shape.rank == 4:
-            means = _ops().qat_pixel_means(*x.data, x.grid.packed).means
+            means = ops().qat_pixel_means(*x.data, x.grid.packed).means
             return self.quantize(
                 means[:, None, None] if formula.keep_dims else means, target, bounds
             )
@@ -134,7 +128,7 @@ class Native:
         values = tf.stop_gradient(x.data[1])
         values.set_shape([None] * x.shape.rank)
         tables = map(tf.stop_gradient, staged(_tables, curve, values, x.grid.packed, target.packed))
-        return _rounding(_ops().qat_look_up, target, UNBOUNDED, *x.data, x.grid.packed, *tables)[0]
+        return _rounding(ops().qat_look_up, target, UNBOUNDED, *x.data, x.grid.packed, *tables)[0]
 
     def move(self, inputs: Sequence[Edge], forward: Any, backward: Any) -> Edge:
         codes, values, carriers = zip(*(x.data for x in inputs), strict=True)
@@ -144,10 +138,10 @@ class Native:
 
     def add(self, a: Edge, b: Edge, target: Grid, bounds: Bounds) -> Rounded:
         addends = (*a.data, a.grid.packed, *b.data, b.grid.packed)
-        return _rounding(_ops().qat_add, target, bounds, *addends)[0]
+        return _rounding(ops().qat_add, target, bounds, *addends)[0]
 
     def max_pool(self, x: Edge, window: Window) -> Edge:
-        return Edge(_ops().qat_max_pool(*x.data, x.grid.packed, **vars(window))[:3], x.grid)
+        return Edge(ops().qat_max_pool(*x.data, x.grid.packed, **vars(window))[:3], x.grid)
 
     def layer(
         self,
@@ -159,7 +153,7 @@ class Native:
     ) -> LayerOutput:
         absent = tf.constant([])
         rounded, outputs = _rounding(
-            _ops().qat_layer,
+            ops().qat_layer,
             target,
             layer.bounds,
             *x.data,
@@ -178,123 +172,3 @@ class Native:
             compact=self.compact,
         )
         return LayerOutput(rounded, outputs.mean, outputs.variance, outputs.convolved)
-
-
-def _shaped_like(tensor: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
-    if tf.is_symbolic_tensor(gradient):
-        gradient.set_shape(tensor.shape)
-    return gradient
-
-
-def _is_absent(gradient: tf.Tensor | None) -> bool:
-    """tf.gradients may fill in zeros for an output that nothing differentiable reads."""
-    return gradient is None or gradient.op.type == "ZerosLike"
-
-
-def _attributes(op: tf.Operation, geometry: type) -> dict[str, Any]:
-    return {field.name: op.get_attr(field.name) for field in dataclasses.fields(geometry)}
-
-
-@tf.RegisterGradient("QatQuantize")
-def _quantize_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
-    passed = _ops().qat_pass_gradient(gradients[_CARRIER], op.outputs[_SAVED], tf.float32)
-    return [_shaped_like(op.inputs[0], passed), None]
-
-
-@tf.RegisterGradient("QatDequantize")
-def _dequantize_gradient(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor | None]:
-    carried = tf.cast(gradient, op.get_attr("G"))
-    return [None, None, carried, None]
-
-
-@tf.RegisterGradient("QatAdd")
-def _add_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
-    passed = _ops().qat_pass_gradient(gradients[_CARRIER], op.outputs[_SAVED], op.get_attr("G"))
-    return [None, None, passed, None, None, None, passed, None, None]
-
-
-@tf.RegisterGradient("QatLookUp")
-def _look_up_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
-    codes, _, _, grid, _, code_slopes, _, value_slopes, _ = op.inputs
-    carried = _ops().qat_look_up_gradient(
-        codes, value_slopes, gradients[_CARRIER], grid, code_slopes
-    )
-    return [None, None, carried, *[None] * 6]
-
-
-@tf.RegisterGradient("QatPixelMeans")
-def _pixel_means_gradient(op: tf.Operation, gradient: tf.Tensor, _: Any) -> list[tf.Tensor | None]:
-    shape = op.outputs[1]
-    each = tf.cast(gradient / tf.cast(shape[1] * shape[2], tf.float32), op.get_attr("G"))
-    return [None, None, tf.broadcast_to(each[:, None, None], shape), None]
-
-
-@tf.RegisterGradient("QatGate")
-def _gate_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
-    gains = op.inputs[4]
-    carried, by_gains = _ops().qat_gate_gradient(gradients[_CARRIER], op.outputs[_SAVED], gains)
-    return [None, None, carried, None, _shaped_like(gains, by_gains), None]
-
-
-@tf.RegisterGradient("QatRowSums")
-def _row_sums_gradient(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor | None]:
-    codes, values, _, grid = op.inputs
-    carried = _ops().qat_row_sums_gradient(codes, values, gradient, grid, op.get_attr("G"))
-    return [None, None, carried, None]
-
-
-@tf.RegisterGradient("QatRowScale")
-def _row_scale_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
-    codes, values, _, grid, terms, _ = op.inputs
-    carried, by_terms = _ops().qat_row_scale_gradient(
-        codes, values, gradients[_CARRIER], grid, terms, op.outputs[_SAVED]
-    )
-    return [None, None, carried, None, _shaped_like(terms, by_terms), None]
-
-
-@tf.RegisterGradient("QatMaxPool")
-def _max_pool_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
-    codes, values, _, grid = op.inputs
-    carried = _ops().qat_max_pool_gradient(
-        codes, values, gradients[_CARRIER], grid, op.outputs[3], **_attributes(op, Window)
-    )
-    return [None, None, carried, None]
-
-
-@tf.RegisterGradient("QatLayer")
-def _layer_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
-    *parameters, _, _, batch_statistics, output_size, _ = op.inputs[4:]
-    codes, values, grid = op.outputs[_KEPT : _KEPT + 3]
-    direct = gradients[_CONVOLVED]
-    if not op.get_attr("expose_convolved") or _is_absent(direct):
-        direct = tf.constant([])
-    main = gradients[_CARRIER]
-    if _is_absent(main):
-        main = tf.zeros_like(op.outputs[_SAVED])
-    carried, *results = _ops().qat_layer_gradient(
-        codes,
-        values,
-        main,
-        grid,
-        parameters[0],
-        op.outputs[_SAVED],
-        *op.outputs[8:10],
-        batch_statistics,
-        direct,
-        output_size,
-        weight_bits=op.get_attr("weight_bits"),
-        **_attributes(op, Convolution),
-    )
-    by_parameter = [
-        None if parameter.shape == [0] else _shaped_like(parameter, result)
-        for parameter, result in zip(parameters, results, strict=True)
-    ]
-    return [None, None, carried, None, *by_parameter, *[None] * 5]
-
-
-def _no_second_order(op: tf.Operation, *gradients: tf.Tensor) -> None:
-    raise LookupError("the native op has no second-order gradient; use backend='portable'")
-
-
-for _name in ("Pass", "Range", "LookUp", "Gate", "RowSums", "RowScale", "Layer", "MaxPool"):
-    tf.RegisterGradient(f"Qat{_name}Gradient")(_no_second_order)

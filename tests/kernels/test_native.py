@@ -67,6 +67,17 @@ def test_large_layers(case):
     check_layer(case)
 
 
+@pytest.mark.parametrize(
+    "case", [*LARGE[:4:3], LARGE[6], TRANSPOSED], ids=lambda c: str(c.kernel_shape)
+)
+def test_a_step_that_only_observes_keeps_its_input_as_codes(case):
+    case = replace(case, active=False)
+    expected, expected_gradients = case.run(Native(tf.bfloat16))
+    results, gradients = case.run(Native(tf.bfloat16, compact=True))
+    assert 0 < relative_error(gradients.pop("kernel"), expected_gradients.pop("kernel")) < 0.02
+    np.testing.assert_equal((results, gradients), (expected, expected_gradients))
+
+
 @pytest.mark.parametrize("case", LARGE[:4:3], ids=["pointwise", "depthwise"])
 def test_gradient_flows_through_the_exposed_convolution(case):
     check_layer(case, tap=True)
