@@ -1,5 +1,6 @@
 """Any `Convolution` in stock ops that have a gradient on every device."""
 
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -17,7 +18,8 @@ def _same_paddings(sizes: Any, kernel: tf.Tensor, geometry: Convolution) -> list
     paddings = []
     for axis, (stride, rate) in enumerate(zip(geometry.strides, geometry.dilations, strict=True)):
         span = (kernel.shape[axis] - 1) * rate + 1
-        missing = tf.maximum(span - 1 - (sizes[axis] - 1) % stride, 0) * int(geometry.same_padding)
+        missing = span - 1 - (sizes[axis] - 1) % stride
+        missing = (missing + abs(missing)) // 2 * int(geometry.same_padding)  # Tensor or number.
         paddings.append([missing // 2, missing - missing // 2])
     return paddings
 
@@ -39,6 +41,14 @@ def _plain(
     return tf.function(convolution, jit_compile=True, autograph=False)(x, kernel)
 
 
+def _pads_as_same(x: tf.Tensor, kernel: tf.Tensor, geometry: Convolution) -> bool:
+    """As Keras's MobileNets do by hand. SAME saves a copy each way."""
+    if geometry.same_padding or not x.shape[1:3].is_fully_defined():
+        return False
+    same = _same_paddings(x.shape[1:3], kernel, replace(geometry, same_padding=True))
+    return geometry.paddings == (*same[0], *same[1])
+
+
 def _in_one_type(x: tf.Tensor, kernel: tf.Tensor, geometry: Convolution, size: Any) -> tf.Tensor:
     padding = "SAME" if geometry.same_padding else "VALID"
     if kernel.shape.rank == 2:
@@ -48,6 +58,9 @@ def _in_one_type(x: tf.Tensor, kernel: tf.Tensor, geometry: Convolution, size: A
         mirrored = tf.transpose(kernel, [0, 1, 3, 2])
         return tf.nn.conv2d_transpose(x, mirrored, shape, geometry.strides, padding)
     if any(geometry.paddings):
+        if _pads_as_same(x, kernel, geometry):
+            same = replace(geometry, same_padding=True, paddings=(0, 0, 0, 0))
+            return _in_one_type(x, kernel, same, size)
         x = pad(x, *geometry.paddings)
     rows, columns = geometry.strides
     dilated_and_strided = max(geometry.dilations) > 1 and max(rows, columns) > 1

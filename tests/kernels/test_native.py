@@ -40,6 +40,16 @@ LARGE = [
     Case((1, 700), (700, 1001), batch_norm="none", bias=True, bounds=UNBOUNDED),
 ]
 
+UNTRUSTED = {
+    "wide groups": Case((2, 3, 3, 2), (3, 3, 1, 192), SAME),
+    "RegNet's groups": Case((2, 14, 14, 120), (3, 3, 24, 120), SAME),
+    "deep groups": Case((2, 8, 3, 64), (2, 2, 32, 32)),
+    "windows of padding": Case((2, 5, 5, 1), (2, 2, 1, 32), Convolution(paddings=(7, 7, 7, 7))),
+    "one pixel": Case((9, 1, 1, 16), (3, 3, 16, 16), replace(SAME, strides=(2, 2))),
+    "strided colours": Case((4, 14, 14, 3), (1, 1, 3, 64), Convolution(strides=(2, 2))),
+    "dilation": Case((2, 7, 32, 19), (3, 3, 19, 3), replace(SAME, dilations=(2, 2))),
+}
+
 
 def check_layer(case, tap=False):
     expected, expected_gradients = case.run(Portable(), tap=tap)
@@ -65,6 +75,11 @@ def test_random_layers(case):
 @pytest.mark.parametrize("case", LARGE, ids=lambda case: str(case.kernel_shape))
 def test_large_layers(case):
     check_layer(case)
+
+
+@pytest.mark.parametrize("name", UNTRUSTED)
+def test_shapes_that_onednn_gets_wrong_with_avx512(name):
+    check_layer(UNTRUSTED[name])
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "oneapi/dnnl/dnnl_threadpool.hpp"
+#include "trusted.h"
 
 namespace qat {
 namespace {
@@ -130,9 +131,13 @@ dnnl::primitive_desc Describe(Pass pass, const Geometry& g, Arithmetic arithmeti
                                                            strides, gaps, before, after, forward,
                                                            attr, kAllowEmpty);
   }
-  return dnnl::convolution_backward_weights::primitive_desc(
+  dnnl::convolution_backward_weights::primitive_desc backward(
       Engine(), kDirect, input, KernelDesc(g, Type::f32, false), output, strides, gaps, before,
       after, forward, attr, kAllowEmpty);
+  while (backward && !IsTrustedWeightKernel(g, backward.impl_info_str())) {
+    if (!backward.next_impl()) return {};
+  }
+  return backward;
 }
 
 }  // namespace
@@ -176,6 +181,7 @@ std::shared_ptr<const Primitive> Primitive::Get(Pass pass, const Geometry& geome
   const std::string bytes(reinterpret_cast<const char*>(&geometry), sizeof geometry);
   return Cached<Primitive>(std::tuple(pass, bytes, wanted, threads), [&] {
     const ScopedConcurrency concurrency(threads);
+    if (!IsTrustedShape(pass, geometry)) wanted = Arithmetic::kFloat32;
     dnnl::primitive_desc desc = Describe(pass, geometry, wanted);
     if (wanted != Arithmetic::kFloat32 && (!desc || std::strstr(desc.impl_info_str(), "ref"))) {
       wanted = Arithmetic::kFloat32;

@@ -26,8 +26,8 @@ void TransposedProduct(const float* a, const float* b, int64_t k, int64_t m, int
 // One pass of one convolution. Safe to run from several threads at once.
 class Primitive {
  public:
-  // Uses float32 where oneDNN has no fast kernel in the `wanted` arithmetic. `threads` is the
-  // size of the Workers that Run will get.
+  // Uses float32 where oneDNN has no fast and right kernel in the `wanted` arithmetic. `threads` is
+  // the size of the Workers that Run will get.
   static std::shared_ptr<const Primitive> Get(Pass, const Geometry&, Arithmetic wanted,
                                               int threads);
   Primitive(Pass, const Geometry&, const dnnl::primitive_desc&, Arithmetic);
