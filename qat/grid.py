@@ -14,7 +14,7 @@ SMALLEST_RANGE = 1e-12
 SMALLEST_WEIGHT_SCALE = 1e-12
 LARGEST_BIAS = 2.0**30  # Leaves half of int32 to the accumulator.
 # By width, in a channel's root mean square. A little beyond the least squared error trains best.
-WEIGHT_REACH = {2: 1.5, 3: 2.2}
+WEIGHT_REACH = {2: 1.5, 3: 2.2, 4: 2.5}
 INT8_OFFSET = 128  # A code is this much above the int8 that LiteRT stores.
 
 
