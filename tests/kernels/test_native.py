@@ -47,6 +47,7 @@ UNTRUSTED = {
     "windows of padding": Case((2, 5, 5, 1), (2, 2, 1, 32), Convolution(paddings=(7, 7, 7, 7))),
     "one pixel": Case((9, 1, 1, 16), (3, 3, 16, 16), replace(SAME, strides=(2, 2))),
     "strided colours": Case((4, 14, 14, 3), (1, 1, 3, 64), Convolution(strides=(2, 2))),
+    "grey stem": Case((2, 10, 16, 1), (5, 5, 1, 8), replace(SAME, strides=(2, 2))),
     "dilation": Case((2, 7, 32, 19), (3, 3, 19, 3), replace(SAME, dilations=(2, 2))),
 }
 

@@ -34,7 +34,8 @@ inline bool IsTrustedShape(Pass pass, const Geometry& g) {
   const auto ordinary = [](const Axis& a) {
     return a.dilation == 1 && a.in > a.kernel / 2 && a.in >= a.stride;
   };
-  return ordinary(g.y) && ordinary(g.x);
+  const bool takes_colours = g.in_channels / g.groups < 4;  // Those have a code path of their own.
+  return ordinary(g.y) && ordinary(g.x) && !takes_colours;
 }
 
 }  // namespace qat
