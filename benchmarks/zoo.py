@@ -8,7 +8,7 @@ DEFAULTS = {
     "MobileNetV3Large": (12, 192),
     "EfficientNetB0": (8, 160),
     "ResNet50": (8, 224),
-    "ResNeXt": (8, 96),
+    "ResNeXt": (8, 64),
     "InceptionV3": (5, 139),
     "DenseNet121": (4, 128),
     "UNet": (3, 112),

@@ -51,8 +51,8 @@ class Inspection:
         first, count = self.layers[island.layers[0]], len(island.layers)
         return (
             f"{first.path} ({first.op}{f' and {count - 1} more' * (count > 1)}), {island.place} "
-            "the "
-            f"network: {island.share:.1%} of the arithmetic, {island.converted:,} values converted"
+            f"the network: {island.share:.1%} of the arithmetic, "
+            f"{island.converted:,} values converted"
         )
 
     def summary(self) -> list[str]:
@@ -62,8 +62,7 @@ class Inspection:
             f"Outputs: {', '.join(self.outputs)}",
             f"{len(quantized)} of {len(self.layers)} layers are quantized, with "
             f"{sum(layer.share for layer in quantized):.1%} of {self.operations / 1e6:,.1f} "
-            "million "
-            "operations.",
+            "million operations.",
             *(f"Float island: {self.describe(island)}" for island in self.islands),
             *([f"Cannot be exported: {self.obstacle}"] if self.obstacle else []),
         ]

@@ -119,8 +119,8 @@ def measure(
                 None,
                 (
                     "The labels were not used: the float model is right on only "
-                    f"{float_accuracy:.0%}, "
-                    "about chance. Check them, the order of the classes and the preprocessing."
+                    f"{float_accuracy:.0%}, about chance. Check them, the order of the classes "
+                    "and the preprocessing."
                 ),
             )
     accuracies = (None, None) if labels is None else (float_accuracy, accuracy)

@@ -104,8 +104,7 @@ class Report:
             steps += [
                 "Check that the data is preprocessed as in training: the ranges come from it.",
                 f"{', '.join(path for path, _ in worst)} cause {sum(s for _, s in worst):.0%} of "
-                "the "
-                f"error. To keep them float, at some cost in speed, add --skip {skip}",
+                f"the error. To keep them float, at some cost in speed, add --skip {skip}",
                 "To keep everything integer, fine-tune for an epoch after qat.quantize_model.",
             ]
         if self.rules:

@@ -94,6 +94,5 @@ def open_model(source: str | os.PathLike[str], given: Ends, config: Config) -> P
         return _from_graph(graph_def, str(path), given, config)
     raise QatError(
         f"{path} {'is no model' if path.exists() else 'does not exist'}; give a .pb, .pbtxt, "
-        ".keras "
-        "or .h5 file, a SavedModel, or a TF1 checkpoint with its .meta"
+        ".keras or .h5 file, a SavedModel, or a TF1 checkpoint with its .meta"
     )

@@ -37,9 +37,8 @@ def cut(
 
     graph_def = tf.compat.v1.GraphDef(versions=source.graph_def_versions)
     for tensor, name in zip([*feeds, *outside], given.values(), strict=True):
-        graph_def.node.add(name=name, op="Placeholder").attr[
-            "dtype"
-        ].type = tensor.dtype.as_datatype_enum
+        placeholder = graph_def.node.add(name=name, op="Placeholder")
+        placeholder.attr["dtype"].type = tensor.dtype.as_datatype_enum
     for op in ops:
         node = graph_def.node.add()
         node.CopyFrom(op.node_def)

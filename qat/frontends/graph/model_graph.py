@@ -64,8 +64,7 @@ def _freeze(nodes: cleaning.Nodes, needed: set[str], checkpoint: str | None) -> 
         ):
             raise QatError(
                 f"{one.name} takes a variable into a branch or a loop; build the graph for "
-                "inference, "
-                "or export it as a SavedModel"
+                "inference, or export it as a SavedModel"
             )
     reader = open_checkpoint(checkpoint)[1] if checkpoint else None
     for name in variables:
@@ -97,8 +96,7 @@ def _spec(graph_def: Any, nodes: cleaning.Nodes, name: str, shape: Shape | None)
     if known.dtype in (tf.string, tf.bool) or (known.shape.rank == 0 and not shape):
         raise QatError(
             f"the input {one.name} is a {known.dtype.name} of shape {known.shape}, which data "
-            "cannot "
-            f"feed. Fix it, as in --constants {one.name}=0, or start later with --inputs"
+            f"cannot feed. Fix it, as in --constants {one.name}=0, or start later with --inputs"
         )
     if shape is None and known.shape.rank is None:
         raise QatError(
