@@ -5,7 +5,6 @@ python benchmarks/model_files.py --work DIR --photos DIR
 Their weights are random, which makes any rounding grow without bound; pretrained.py has accuracy.
 """
 
-import os
 import re
 import subprocess
 import sys
@@ -27,20 +26,18 @@ WORK = flags.DEFINE_string("work", None, "A scratch folder.", required=True)
 PARTS = flags.DEFINE_list("parts", "inception,retinanet", "Which comparisons.")
 SCALING = ["--mean", "127.5", "--std", "127.5", "--resize", "stretch"]
 IMAGES = 500
+# Through a small process, since a child's peak starts at its parent's.
+PEAK = """import resource, subprocess, sys
+subprocess.call(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def command(*arguments: object) -> tuple[float, float, str]:
     """Seconds, peak megabytes and any error."""
     start = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "qat", "quantize", *map(str, arguments), *SCALING],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
-    error = process.stderr.read()
-    peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
-    return time.perf_counter() - start, peak, error.strip()
+    qat = [sys.executable, "-m", "qat", "quantize", *map(str, arguments), *SCALING]
+    result = subprocess.run([sys.executable, "-c", PEAK, *qat], capture_output=True, text=True)
+    return time.perf_counter() - start, int(result.stdout.split()[-1]) / 1024, result.stderr.strip()
 
 
 def converted(graph: Path, outputs: list[str], size: int, data: np.ndarray | None = None) -> bytes:

@@ -21,6 +21,7 @@ QAT_OPTIONS = {
     "frozen": {"freeze_bn_delay": 0},
     "per-tensor": {"per_channel": False},
     "w4a4": {"weight_bits": 4, "activation_bits": 4},
+    "w4a4-averaged": {"weight_bits": 4, "activation_bits": 4, "learn_ranges": False},
 }
 MODELS = flags.DEFINE_list("models", list(zoo.DEFAULTS), "Keras applications, or zoo.py's.")
 METHODS = flags.DEFINE_list(
