@@ -15,8 +15,6 @@ from typing import NamedTuple
 import numpy as np
 from absl import app, flags
 
-from qat import Rule
-
 WORK = flags.DEFINE_string("work", None, "A folder for the float models.")
 DATA = flags.DEFINE_string("data", "/usr/share/datasets/fashion-mnist", "MNIST-format files.")
 NETS = flags.DEFINE_list("nets", "MobileNetV2,MobileNetV3,ResNet", "From small_nets.py.")
@@ -32,7 +30,6 @@ QAT_OPTIONS = {
     "qat": {},
     "averaged ranges": {"learn_ranges": False},
     "own momentum": {"hasten_batch_norm": False},
-    "8-bit logits": {"rules": [Rule("^dense", activation_bits=8)]},
     "unpacked": {},
     "float32 gradients": {"gradient_dtype": "float32"},
 }

@@ -120,8 +120,12 @@ def draw(ratios: dict[str, dict[str, float]], path: str) -> None:
             for at, row in enumerate(ratios.values())
             if method in row
         }
-        bars = axes.barh(list(places), list(places.values()), 0.8 / len(methods), label=method)
-        axes.bar_label(bars, fmt="%.1f", fontsize=7, padding=2)
+        gains = [ratio - 1 for ratio in places.values()]
+        bars = axes.barh(list(places), gains, 0.8 / len(methods), left=1, label=method)
+        axes.bar_label(bars, [f"{ratio:.1f}" for ratio in places.values()], fontsize=7, padding=2)
+    axes.set_xscale("log")
+    axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, 16], map(str, ticks))
+    axes.minorticks_off()
     axes.set_yticks(range(len(ratios)), list(ratios))
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("Steps per second, relative to float32")
