@@ -54,7 +54,7 @@ def add_file_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def wrote(path: str) -> str:
-    return f"Wrote {path} ({Path(path).stat().st_size / 1e6:.2f} MB)"
+    return f"Wrote {path} ({Path(path).stat().st_size / 1e3:,.0f} kB)"
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
