@@ -7,7 +7,7 @@
 namespace qat {
 namespace {
 
-// The twin of qat.kernels.portable.add, which explains the fixed-point form.
+// The twin of qat.kernels.arithmetic.added, which explains the fixed-point form.
 SumRatios Ratios(Grid a, Grid b, Grid out) {
   SumRatios ratios = {a.scale / out.scale, b.scale / out.scale};
   const float largest = std::max(ratios.a_ratio, ratios.b_ratio);

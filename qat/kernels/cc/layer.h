@@ -1,5 +1,5 @@
 // The fused layer: weight quantization, convolution, bias or batch norm, activation and rounding.
-// qat/kernels/portable.py is the readable definition of this arithmetic.
+// qat/kernels/arithmetic.py is the readable definition of this arithmetic.
 #ifndef QAT_KERNELS_CC_LAYER_H_
 #define QAT_KERNELS_CC_LAYER_H_
 
